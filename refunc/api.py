@@ -1,0 +1,84 @@
+"""The stage itself."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from . import _torch, edge, outplace, scan, subgraphs, values
+from .boundary import Exit
+from .decompose import Lowering
+from .entries import Table, read_table
+from .modes import Mode
+from .rewrite import remove_writes
+from .scope import Scope
+from .workspace import Graph, Workspace, module_of
+
+
+class Outcome(NamedTuple):
+    graph: Any
+    modified: bool
+
+
+def functionalize(
+    graph: Graph, example_inputs: Any = None, *, decompositions: Table | None = None, inplace: bool = False
+) -> Graph:
+    """Apply the table, if any, and remove every write. Returns the type that it was given.
+
+    A GraphModule that wrote to an input or attribute ends with one `copy_` for each; an
+    ExportedProgram declares them in its signature. The result shares its weights with `graph`.
+
+    `example_inputs` is needed only where nodes have no `meta["val"]`. With `inplace=True` the graph
+    given is edited and returned. A `RefuncError` leaves it as it was either way.
+    """
+    return run_stage(graph, example_inputs, read_table(decompositions), inplace=inplace).graph  # type: ignore[no-any-return]
+
+
+def run_stage(
+    graph: Any,
+    example_inputs: Any,
+    table: dict[Any, Any],
+    *,
+    inplace: bool = False,
+    mode: Mode = Mode(),  # noqa: B008
+    **options: Any,
+) -> Outcome:
+    """`functionalize`, which also says whether anything changed. `options` are those of `Lowering`."""
+    module = module_of(graph)
+    found = scan.suspects(module)
+    is_program = isinstance(graph, ExportedProgram)
+    plain = not (table or found.others or any(map(scan.inner_writes, found.higher_order)))
+    clean = plain and len(found.writes) == (0 if is_program else len(scan.write_backs(module)))
+    direct = inplace and plain and not is_program and example_inputs is None
+    if direct and clean:
+        return Outcome(graph, False)
+    with _torch.isolated():
+        if direct and _needs_no_preparation(module, found):
+            remove_writes(Scope(module, mode=mode), Exit(), found)
+            module.recompile()
+            return Outcome(graph, True)
+        space = Workspace(graph, example_inputs, mode)
+        if clean:
+            return Outcome(space.result(functional=True, inplace=inplace), False)
+        old = {node for each in subgraphs.all_modules(space.module) for node in each.graph.nodes}
+        options.setdefault("keep_composites", is_program or _is_high_level(module, table))
+        report = Lowering(table, **options).run(space.with_values().scope(), space.exit, space.watched)
+        names = report.renamed
+        if edge.is_edge(module):
+            later = edge.restore_dialect(space.scope(), old)
+            names = {first: later.get(last, last) for first, last in names.items()}
+        return Outcome(space.result(report.returned, names, functional=True, inplace=inplace), report.changed)
+
+
+def _needs_no_preparation(module: GraphModule, found: scan.Suspects) -> bool:
+    """Whether one staged rewrite is all, so that no private copy is needed to keep a refusal harmless."""
+    ops: set[Any] = {_torch.aten_op(target) for target in {id(n.target): n.target for n in found.writes}.values()}
+    return not (any(map(outplace.needs_expansion, ops)) or values.lacks_values(module) or edge.is_edge(module))
+
+
+def _is_high_level(module: GraphModule, table: dict[Any, Any]) -> bool:
+    """Whether the graph still holds composite or Python-level calls, so that entries may add more."""
+    ops = {_torch.aten_op(node.target) for node in module.graph.nodes}
+    return bool(scan.suspects(module).others) or any(op and op not in table and _torch.is_composite(op) for op in ops)

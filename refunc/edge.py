@@ -1,0 +1,54 @@
+"""ExecuTorch's edge dialect: a graph that is in it stays in it."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from . import _torch, effects, subgraphs
+from .decompose import Lowering
+from .entries import read_table
+from .scope import Scope
+
+aten = torch.ops.aten
+
+
+def is_edge(module: GraphModule) -> bool:
+    if "executorch.exir" not in sys.modules:
+        return False
+    nodes = (node for each in subgraphs.all_modules(module) for node in each.graph.nodes)
+    return any(type(node.target).__name__ == "EdgeOpOverload" for node in nodes)
+
+
+def restore_dialect(scope: Scope, old: set[Node]) -> dict[str, str]:
+    """Turn the ATen ops that the stage added into edge ops. Returns the new names of replaced nodes."""
+    from executorch.exir.dialects._ops import ops
+
+    def is_new(node: Node) -> bool:
+        return node not in old and isinstance(node.target, _torch.OpOverload) and node.target.namespace == "aten"
+
+    table = {op: entry for op, entry in read_table(torch.export.default_decompositions()).items() if torch.Tag.core not in op.tags}
+    renamed = Lowering(table, applies=is_new).decompose(scope)
+    for node in (node for each in subgraphs.all_modules(scope.module) for node in each.graph.nodes):
+        op: Any = node.target
+        if not is_new(node) or effects.signature(op).written or not torch.is_tensor(_torch.pytree.tree_leaves(node.meta["val"])[0]):
+            continue
+        name, overload = op.overloadpacket.__name__, op.__name__.partition(".")[2]
+        if op.is_view:
+            name = f"{name}_copy"
+        if op in (aten.clone.default, aten._to_copy.default):
+            _use_dim_order(node, ops.edge.dim_order_ops)
+        else:
+            node.target = getattr(getattr(ops.edge.aten, name), overload)
+    return renamed or {}
+
+
+def _use_dim_order(node: Node, dim_order_ops: Any) -> None:
+    """The edge dialect spells a memory format as an order of dimensions."""
+    cloning = node.target is aten.clone.default
+    node.target = (dim_order_ops._clone_dim_order if cloning else dim_order_ops._to_dim_order_copy).default
+    options = {name: value for name, value in node.kwargs.items() if name == "dtype"}
+    node.kwargs = options | {"dim_order": list(node.meta["val"].dim_order())}

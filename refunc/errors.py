@@ -1,0 +1,90 @@
+"""The errors that refunc raises on purpose, and how they point at the user's code."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from torch.fx import Node
+
+_FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+), in (?P<function>.*)(?:\n {2,}(?!File ")(?P<code>\S.*))?')
+_LIBRARY_FILE = re.compile(r"(^|[/\\])torch[/\\]|^<eval_with_key>")
+
+
+class RefuncError(Exception):
+    """The base of every error that refunc raises on purpose."""
+
+
+class InputError(RefuncError):
+    """An argument is not what the function needs."""
+
+
+class UnsupportedWriteError(RefuncError):
+    """A write cannot be removed exactly, or what a call does is unknown."""
+
+
+class DecompositionError(RefuncError):
+    """A table entry failed, or does not stand for its op."""
+
+
+class NotFunctionalError(RefuncError):
+    """`verify` found writes."""
+
+
+class MismatchError(RefuncError):
+    """`compare` found a difference."""
+
+
+class PassError(RefuncError):
+    """A pass in a pipeline failed."""
+
+
+class DecompositionCycleWarning(UserWarning):
+    """A table leads from an op back to the same call, so the op was kept."""
+
+
+class Unsupported(Exception):
+    """A reason to refuse, raised by code that does not know which node is to blame."""
+
+
+class SourceLine(NamedTuple):
+    file: str
+    line: int
+    function: str
+    code: str
+
+    def __str__(self) -> str:
+        name = re.split(r"[/\\]", self.file)[-1]
+        return f"{name}:{self.line} in {self.function}" + (f": {self.code}" if self.code else "")
+
+
+def source_line(node: Node) -> SourceLine | None:
+    """The innermost frame of the node's stack trace, preferring frames outside torch."""
+    frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
+    frames = [frame for frame in frames if not _LIBRARY_FILE.search(frame["file"])] or frames
+    if not frames:
+        return None
+    last = frames[-1]
+    return SourceLine(last["file"], int(last["line"]), last["function"], (last["code"] or "").strip())
+
+
+def op_name(target: object) -> str:
+    if isinstance(target, str) or hasattr(target, "overloadpacket"):
+        return str(target)
+    return getattr(target, "__name__", str(target))
+
+
+def located(node: Node) -> str:
+    """The node, its op and, on a second line, its source line if it has one."""
+    source = source_line(node)
+    return f"`{node.name}` ({op_name(node.target)})" + (f"\n  {source}" if source else "")
+
+
+def refusal(node: Node, reason: object) -> UnsupportedWriteError:
+    return UnsupportedWriteError(f"cannot functionalize {located(node)}\n  {reason}")
+
+
+def brief(error: BaseException) -> str:
+    """The type and first line of someone else's exception."""
+    lines = str(error).strip().splitlines()
+    return type(error).__name__ + (f": {lines[0]}" if lines else "")

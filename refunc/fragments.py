@@ -1,0 +1,183 @@
+"""Small graphs that stand for one call, and putting them in its place."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from . import _torch, record, sharing
+from .commit import commit
+from .layout import SYMBOLIC, Layout, described, leaves, mapped, same_shape
+from .record import VARIABLE, Recording
+from .scope import Scope
+from .stage import Stage, Value
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class _Output:
+    position: int
+
+
+@dataclass(frozen=True)
+class Fragment:
+    scope: Scope
+    shape: Any  # How the graph's flat outputs are nested in the result.
+
+    @classmethod
+    def of(cls, recording: Recording) -> Fragment:
+        stage = recording.stage
+        flat: list[Any] = []
+
+        def slot(leaf: Any) -> Any:
+            if not isinstance(leaf, (Value, *SYMBOLIC)):
+                return leaf
+            flat.append(leaf)
+            return _Output(len(flat) - 1)
+
+        shape = mapped(slot, recording.result)
+        stage.rewire(stage.scope.graph.output_node(), (tuple(flat),), {})
+        commit(stage)
+        return cls(stage.scope.renewed(), shape)
+
+    def renewed(self) -> Fragment:
+        return Fragment(self.scope.renewed(), self.shape)
+
+    def _nested(self, flat: Sequence[Any]) -> Any:
+        return mapped(lambda leaf: flat[leaf.position] if type(leaf) is _Output else leaf, self.shape)
+
+    @cached_property
+    def result(self) -> Any:
+        """The result, with a Layout in place of each tensor."""
+        return self._nested(self.scope.infos(self.scope.graph.output_node().args[0]))
+
+    @cached_property
+    def data_dependent(self) -> bool:
+        return any(node.meta.get("unbacked_bindings") for node in self.scope.graph.nodes)
+
+    @cached_property
+    def _steps(self) -> list[tuple[Node, Node | None, bool]]:
+        """Each node, the node that it is a view of, and whether it must run."""
+        steps = []
+        for node in self.scope.graph.nodes:
+            link = next(iter(leaves(sharing.links(self.scope, node), sharing.View)), None)
+            op = _torch.aten_op(node.target)
+            needed = record.must_run(op, node.args, node.kwargs) if op else isinstance(node.target, _torch.HigherOrderOperator)
+            steps.append((node, link and link.source, needed))
+        return steps
+
+    def inline(self, stage: Stage, inputs: Sequence[Value]) -> Any:
+        values = dict(zip(self.scope.graph.find_nodes(op="placeholder"), inputs))
+        for node, viewed, needed in self._steps:
+            args, kwargs = mapped(lambda leaf: values[leaf] if isinstance(leaf, Node) else leaf, (node.args, node.kwargs))
+            if node.op == "get_attr":
+                values[node] = stage.attribute(self.scope.attribute(node), self.scope.info(node), "_constant")
+            elif node.target is operator.getitem:
+                values[node] = stage.item(*args)
+            elif node.op == "call_function":
+                values[node] = stage.call(node.target, args, kwargs, self.scope.info(node), viewed and values[viewed])
+                values[node].live = needed
+                if bindings := node.meta.get("unbacked_bindings"):
+                    stage.introduce(values[node], bindings)
+        return self._nested(args[0])
+
+    def replay(self, inputs: Sequence[Any]) -> Any:
+        """Run the fragment on real, fake or traced tensors."""
+        values: dict[Node, Any] = dict(zip(self.scope.graph.find_nodes(op="placeholder"), inputs))
+        needed: set[Node] = set()
+        for node, _, must_run in reversed(self._steps):
+            if must_run or node.op == "output" or not needed.isdisjoint(node.users):
+                needed.add(node)
+        for node in filter(needed.__contains__, self.scope.graph.nodes):
+            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)  # type: ignore[misc]
+            if node.op == "get_attr":
+                values[node] = _constant(self.scope.attribute(node))
+            elif node.target is aten.lift_fresh_copy.default:
+                values[node] = args[0]
+            elif node.op == "call_function":
+                values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+        return self._nested(args[0])
+
+
+def _constant(tensor: torch.Tensor) -> torch.Tensor:
+    """A constant as ops if it is small: torch 2.13 loses the constants that a decomposition makes."""
+    if tensor.numel() > 64 or tensor.numel() == 0 or tensor.is_meta:
+        return aten.lift_fresh_copy.default(tensor)  # type: ignore[no-any-return]
+    with _torch.isolated():
+        numbers = tensor.flatten().tolist()
+    options = {"dtype": tensor.dtype, "device": tensor.device}
+    if len(set(map(repr, numbers))) == 1:
+        return aten.full.default(list(tensor.shape), numbers[0], **options)  # type: ignore[no-any-return]
+    flat = aten.cat.default([aten.full.default([1], number, **options) for number in numbers])
+    return aten.view.default(flat, list(tensor.shape))  # type: ignore[no-any-return]
+
+
+class Substitution:
+    """One sweep that replaces chosen nodes and rewires their users."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope, self.stage = scope, Stage(scope)
+        self.values: dict[Node, Any] = {}
+
+    def run(self, replace: Callable[[Node], Any]) -> dict[str, str] | None:
+        """`replace` gives a node's new result, or NotImplemented. Returns the new names, or None if nothing changed."""
+        stage, values = self.stage, self.values
+        for node in self.scope.position:
+            stage.at(node)
+            if node.target is operator.getitem and isinstance(values.get(node.args[0]), list | tuple):  # type: ignore[arg-type]
+                result = values[node.args[0]][node.args[1]]  # type: ignore[index]
+            else:
+                result = replace(node) if node.op.startswith("call") else NotImplemented
+            if result is not NotImplemented:
+                values[node] = result
+                stage.replaced[node] = result if type(result) is Value else None
+            elif values and any(each in values for each in node.all_input_nodes):
+                stage.rewire(node, *self.current((node.args, node.kwargs)))
+        return commit(stage) if values else None
+
+    def current(self, arguments: Any) -> Any:
+        """The arguments, with the present value of each node."""
+        return mapped(self._current, arguments)
+
+    def _current(self, leaf: Any) -> Any:
+        if not isinstance(leaf, Node):
+            return leaf
+        return self.values[leaf] if leaf in self.values else self.stage.existing(leaf)
+
+    def call_of(self, node: Node) -> tuple[Any, list[Value]]:
+        """The node's described (args, kwargs, module state), and the values of the variables in them."""
+
+        def spread(leaf: Any) -> Any:
+            if type(leaf) is Value and isinstance(leaf.info, list | tuple):
+                return [spread(self.stage.item(leaf, index)) for index in range(len(leaf.info))]
+            return leaf
+
+        state = described(record.module_state(self.scope, node))
+        fetched = {name: self.stage.fetch(f"{node.target}.{name}", info) for name, info in state.items()}
+        call = mapped(spread, (*self.current((node.args, node.kwargs)), fetched))
+        inputs = [each for each in leaves(call, (Value, *SYMBOLIC)) if isinstance(getattr(each, "info", each), VARIABLE)]
+        return mapped(lambda leaf: leaf.info if type(leaf) is Value else leaf, call), inputs
+
+    def inline(self, node: Node, fragment: Fragment, inputs: Sequence[Value]) -> Any:
+        result = fragment.inline(self.stage, inputs)
+        # The rest of the graph knows a data-dependent size by the node's own symbol.
+        for symbol, path in (node.meta.get("unbacked_bindings") or {}).items():
+            value, expected = result, self.scope.info(node)
+            if isinstance(result, list | tuple):
+                value, expected, path = result[path[0].idx], expected[path[0].idx], path[1:]
+            if type(value) is Value and value.target is not None:
+                if isinstance(expected, Layout) and not same_shape(value.info.size, expected.size):
+                    value.info = expected.packed(value.info.order)
+                elif not isinstance(expected, Layout):
+                    value.info = expected
+                kept = {s: p for s, p in (value.bindings or {}).items() if p != path}
+                self.stage.introduce(value, kept | {symbol: path})
+        return result

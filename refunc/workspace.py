@@ -1,0 +1,91 @@
+"""A private copy of the caller's graph, and the way from there back to the caller's type."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from . import _torch, program, subgraphs, values
+from .boundary import Exit
+from .copying import copy_module, recompile_all, take_over
+from .errors import InputError
+from .modes import Mode
+from .scope import Scope
+
+Graph = TypeVar("Graph", GraphModule, ExportedProgram)
+
+
+def module_of(graph: object) -> GraphModule:
+    if isinstance(graph, ExportedProgram):
+        return graph.graph_module
+    if not isinstance(graph, GraphModule):
+        hint = " Export or trace it first, for one with refunc.export." if callable(graph) else ""
+        raise InputError(f"expected a torch.fx.GraphModule or an ExportedProgram; got {type(graph).__name__}.{hint}")
+    if not graph.graph.find_nodes(op="output"):
+        raise InputError("the graph has no output node")
+    return graph
+
+
+class Workspace:
+    def __init__(self, graph: Any, example_inputs: Any = None, mode: Mode = Mode()) -> None:  # noqa: B008
+        self.original = graph
+        self.program = graph if isinstance(graph, ExportedProgram) else None
+        self.module = copy_module(module_of(graph))
+        if self.program is not None:
+            self._given = program.user_examples(graph, self.module, example_inputs)
+            self._examples = program.state_examples(graph, self.module) | self._given
+        else:
+            self._given = {} if example_inputs is None else values.bind_inputs(self.module, example_inputs)
+            self._examples = self._given
+        if example_inputs is None:
+            self._given = {}
+        values.check_fit(self._given)
+        self._mode = mode
+        self._fakes = values.fakes_for(self.module, self._given)
+
+    def with_values(self) -> Workspace:
+        values.fill_values(Scope(self.module, self._fakes, self._mode), self._given)
+        return self
+
+    def scope(self) -> Scope:
+        return Scope(self.module, self._fakes, self._mode, values.placements(self._examples))
+
+    @property
+    def exit(self) -> Exit:
+        return Exit() if self.program is None else program.exit_for(self.program, self.module)
+
+    @property
+    def watched(self) -> list[str]:
+        return [] if self.program is None else program.watched_names(self.program)
+
+    def result(
+        self,
+        mutated: Sequence[Node] = (),
+        renamed: Mapping[str, str] | None = None,
+        *,
+        functional: bool = False,
+        inplace: bool = False,
+    ) -> Any:
+        _drop_unused_subgraphs(self.module, module_of(self.original))
+        if self.program is not None:
+            built = program.rebuilt(self.program, self.scope(), mutated, renamed, functional=functional)
+            if not inplace:
+                return built
+            vars(self.program).update(vars(built))
+            return self.program
+        if inplace:
+            take_over(self.original, self.module)
+        result = self.original if inplace else self.module
+        recompile_all(result)
+        return result
+
+
+def _drop_unused_subgraphs(module: GraphModule, original: GraphModule) -> None:
+    """A subgraph that was replaced under a new name would stay behind, writes and all."""
+    ran = {each.target for node in subgraphs.higher_order_nodes(original) for each in subgraphs.flow_of(node).bodies}
+    children = _torch.child_modules(module)
+    for name in ran - {node.target for node in module.graph.find_nodes(op="get_attr")}:
+        children.pop(str(name), None)
