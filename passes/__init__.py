@@ -1,0 +1,20 @@
+"""Passes for backends.
+
+Each takes a GraphModule or an ExportedProgram, subgraphs included, and leaves it as it was. It returns
+a `PassResult` with a graph of the same type, which is the very graph given if `modified` is false.
+"""
+
+from .attention import DecomposeSDPA
+from .dropout import RemoveInferenceDropout
+from .pipeline import Pipeline
+from .softmax import ReplaceSafeSoftmax
+from .stage import Decompose, Refunctionalize
+
+__all__ = [
+    "Decompose",
+    "DecomposeSDPA",
+    "Pipeline",
+    "Refunctionalize",
+    "RemoveInferenceDropout",
+    "ReplaceSafeSoftmax",
+]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from . import _torch, edge, outplace, scan, subgraphs, values
+from . import _torch, edge, outplace, scan, values
 from .boundary import Exit
 from .decompose import Lowering
 from .entries import Table, read_table
@@ -49,8 +49,8 @@ def run_stage(
     module = module_of(graph)
     found = scan.suspects(module)
     is_program = isinstance(graph, ExportedProgram)
-    plain = not (table or found.others or any(map(scan.inner_writes, found.higher_order)))
-    clean = plain and len(found.writes) == (0 if is_program else len(scan.write_backs(module)))
+    plain = not table and _is_plain(found)
+    clean = plain and _only_write_backs(graph, found)
     direct = inplace and plain and not is_program and example_inputs is None
     if direct and clean:
         return Outcome(graph, False)
@@ -62,14 +62,23 @@ def run_stage(
         space = Workspace(graph, example_inputs, mode)
         if clean:
             return Outcome(space.result(functional=True, inplace=inplace), False)
-        old = {node for each in subgraphs.all_modules(space.module) for node in each.graph.nodes}
         options.setdefault("keep_composites", is_program or _is_high_level(module, table))
         report = Lowering(table, **options).run(space.with_values().scope(), space.exit, space.watched)
-        names = report.renamed
-        if edge.is_edge(module):
-            later = edge.restore_dialect(space.scope(), old)
-            names = {first: later.get(last, last) for first, last in names.items()}
-        return Outcome(space.result(report.returned, names, functional=True, inplace=inplace), report.changed)
+        return Outcome(space.result(report.returned, report.renamed, functional=True, inplace=inplace), report.changed)
+
+
+def is_plainly_functional(graph: Any) -> bool:
+    """Whether one scan shows that there is nothing to do."""
+    found = scan.suspects(module_of(graph))
+    return _is_plain(found) and _only_write_backs(graph, found)
+
+
+def _is_plain(found: scan.Suspects) -> bool:
+    return not (found.others or any(map(scan.inner_writes, found.higher_order)))
+
+
+def _only_write_backs(graph: Any, found: scan.Suspects) -> bool:
+    return len(found.writes) == (0 if isinstance(graph, ExportedProgram) else len(scan.write_backs(graph)))
 
 
 def _needs_no_preparation(module: GraphModule, found: scan.Suspects) -> bool:

@@ -30,12 +30,16 @@ def hoist_constants(module: GraphModule, fakes: Fakes) -> None:
             continue
         for body in bodies:
             hoist_constants(body, fakes)
-            for constant in tensor_attributes(body):
+            constants = tensor_attributes(body)
+            names = {str(constant.target) for constant in constants if "." not in str(constant.target)}
+            for constant in constants:
                 tensor = fetch(body, str(constant.target))
                 slots = {each: _add_placeholder(each, fakes.tensor(layout_of(tensor))) for each in bodies}
                 constant.replace_all_uses_with(slots[body])
                 body.graph.erase_node(constant)
                 _add_operand(module, node, flow.runs, tensor, slots[body].meta["val"])
+            for name in names:
+                delattr(body, name)
 
 
 def _add_placeholder(body: GraphModule, value: torch.Tensor) -> Node:

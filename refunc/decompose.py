@@ -49,7 +49,7 @@ class Lowering:
     keep_composites: bool = False  # Whether an entry's `matmul` stays, or becomes `mm` and views.
     look_inside: bool = False  # Whether to open a composite op that calls an op in the table.
     live_trace: bool = False  # Whether a trace is under way, which records its own guards.
-    applies: Callable[[Node], bool] = lambda node: True
+    only: Callable[[Node], bool] = lambda node: True  # Which nodes of the caller's graph to decompose.
     _cache: dict[Hashable, Fragment | None] = dataclasses.field(default_factory=dict)
     _active: list[tuple[Any, Hashable]] = dataclasses.field(default_factory=list)
 
@@ -70,11 +70,20 @@ class Lowering:
         note(self.decompose(scope, loose_outputs=loose_outputs))
         return Report(changed, report.returned, names)
 
+    def apply_table(self, scope: Scope) -> dict[str, str] | None:
+        """Only decompose, for a table whose entries return new tensors. Writes stay as they are."""
+        opened = self.expand(scope, writes=False)
+        renamed = self.decompose(scope.renewed())
+        return renamed if opened is None else {old: (renamed or {}).get(new, new) for old, new in opened.items()} | (renamed or {})
+
+    def _applies(self, node: Node) -> bool:
+        return bool(self._active) or self.only(node)
+
     # Expansion: calls that write, but are not one plain op.
 
-    def expand(self, scope: Scope, *, copies_back: bool = False) -> dict[str, str] | None:
-        inside = [self.expand(inner) for inner in _inner_scopes(scope)]
-        found = scan.suspects(scope.module)
+    def expand(self, scope: Scope, *, copies_back: bool = False, writes: bool = True) -> dict[str, str] | None:
+        inside = [self.expand(inner, writes=writes) for inner in _inner_scopes(scope)]
+        found = scan.suspects(scope.module) if writes else scan.Suspects([], [], [])
         finished = scan.write_backs(scope.module) if copies_back else []
         chosen = {node for node in found.others if scan.call_writes(scope, node)}
         chosen |= _modules_reading_state(scope, found, chosen)
@@ -94,7 +103,7 @@ class Lowering:
         return None if entry and effects.signature(op).metadata and _torch.is_stock_entry(op, entry) else entry
 
     def _hides_entry(self, scope: Scope, node: Node) -> bool:
-        if not node.op.startswith("call") or subgraphs.name_of(node) or not self.applies(node):
+        if not node.op.startswith("call") or subgraphs.name_of(node) or not self._applies(node):
             return False
         op = _torch.aten_op(node.target)
         if op is not None and (op in self.table or not (self.look_inside and _torch.is_composite(op))):
@@ -156,10 +165,10 @@ class Lowering:
 
     def _decomposed(self, substitution: Substitution, node: Node, loose_outputs: bool) -> Any:
         op, scope = _torch.aten_op(node.target), substitution.scope
-        if op not in self.table or effects.call_writes(op, node.args, node.kwargs) or not self.applies(node):
+        if op not in self.table or effects.call_writes(op, node.args, node.kwargs) or not self._applies(node):
             return NotImplemented
         viewed = sharing.sources(scope, node)
-        if viewed and _escapes(scope, node) and _is_written_back(scope, node):
+        if viewed and sharing.escapes(scope, node) and _is_written_back(scope, node):
             return NotImplemented  # This output must stay a view, to see the final copy.
         (args, kwargs, _), inputs = substitution.call_of(node)
         expected = scope.info(node)
@@ -174,7 +183,7 @@ class Lowering:
                 return NotImplemented
         result = substitution.inline(node, fragment, inputs)
         owners = {each.owner for each in inputs}
-        if not viewed and any(each.owner in owners for each in leaves(result, Value)) and _escapes(scope, node):
+        if not viewed and any(each.owner in owners for each in leaves(result, Value)) and sharing.escapes(scope, node):
             if op is torch.ops.aten.clone.default:
                 return NotImplemented
             copied = functools.partial(emit.copy, substitution.stage)
@@ -317,18 +326,6 @@ def _strides_matter(scope: Scope, node: Node, result: Any, loose_outputs: bool) 
         return False
     users = (user for user in node.users if not (loose_outputs and user.op == "output"))
     return not all(strides.tolerates(scope, user, {node: result}) for user in users)
-
-
-def _escapes(scope: Scope, node: Node) -> bool:
-    """Whether the node, or a view of it, is an output or is copied back to an input."""
-    pending = [node]
-    for each in pending:
-        for user in each.users:
-            if user.op == "output" or effects.kind_of(user) is Kind.WRITER:
-                return True
-            if each in sharing.sources(scope, user):
-                pending.append(user)
-    return False
 
 
 def _is_written_back(scope: Scope, node: Node) -> bool:

@@ -28,6 +28,7 @@ class Memory:
         self.tracked = False  # Whether autograd has seen a write.
         self._history: Value | None = None  # The base before some writes that autograd has not seen.
         self._untracked: Value | None = None  # The base after them, without a gradient.
+        self._forked: Alias | None = None  # A detached alias whose pending edits carry a gradient.
         self._cells: dict[Alias, Cell] = {storage.base: self.root}
         self._known: Values = {}  # Valid until the next write.
         self._templates: Values = {storage.base: initial}
@@ -104,6 +105,9 @@ class Memory:
             before = self.root.settle(self.stage)
             self._history = before if before.grad else None
             self._untracked = None
+        if self._forked and alias.detached is not self._forked:
+            self.root.settle(self.stage)  # This hands the detached tensor its history before it is overwritten.
+        self._forked = alias.detached if value.grad or alias.detached is self._forked else None
         top, chain = self._climb(alias, ())
         cell = self._cells[top]
         values = {top: cell.value}

@@ -19,7 +19,7 @@ from torch.export.graph_signature import (
 )
 from torch.fx import GraphModule, Node
 
-from . import _torch
+from . import _torch, scan, subgraphs
 from .boundary import Exit
 from .constants import hoist_constants, tensor_attributes
 from .errors import InputError
@@ -108,7 +108,11 @@ def rebuilt(
     for child in module.modules():
         if child is not module and isinstance(child, GraphModule):
             child.recompile()
-    verifiers = [_torch.Verifier if functional and each is _torch.TrainingIRVerifier else each for each in program.verifiers]
+    verifiers = list(program.verifiers)
+    if functional:
+        verifiers = [_torch.Verifier if each is _torch.TrainingIRVerifier else each for each in verifiers]
+    elif verifiers != [_torch.TrainingIRVerifier] and any(scan.suspects(each).writes for each in subgraphs.all_modules(module)):
+        verifiers = [_torch.TrainingIRVerifier]  # A pass has brought writes in, for a later one to remove.
     ranges = dict(program.range_constraints) | _new_ranges(scope, program.range_constraints)
     result = ExportedProgram(module, module.graph, signature, state, ranges, calls, program.example_inputs, constants, verifiers=verifiers)
     _torch.carry_guards(program, result)

@@ -233,6 +233,18 @@ def possible_memories(scope: Scope, node: Node) -> set[Hashable]:
     return memories
 
 
+def escapes(scope: Scope, node: Node) -> bool:
+    """Whether the node, or a view of it, is an output or the argument of a write."""
+    pending = [node]
+    for each in pending:
+        for user in each.users:
+            if user.op == "output" or effects.kind_of(user) is Kind.WRITER:
+                return True
+            if each in sources(scope, user):
+                pending.append(user)
+    return False
+
+
 def inner_scope(scope: Scope, node: Node, body: torch.fx.GraphModule) -> Scope:
     """The scope of a subgraph, in which placeholders alias as the node's operands do."""
     flow = subgraphs.flow_of(node)

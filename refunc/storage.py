@@ -34,7 +34,7 @@ class Alias:
     source: Alias | None = None
     absolute: bool = False  # That node counts from the start of the storage.
     repeats: bool = False  # The path holds a step that cannot be undone.
-    detached: bool = False
+    detached: Alias | None = None  # The last detach on the path.
 
     def path(self) -> Iterator[Alias]:
         """This alias, then each one above it."""
@@ -102,7 +102,7 @@ class Storages:
             storage.base = Alias(storage, first.layout.fresh([self._flat_lengths[storage.key]]))
         for root in storage.roots:
             if root is not storage.base:
-                root.parent = self.place(storage, root.layout, detached=False)
+                root.parent = self.place(storage, root.layout, None)
         return storage
 
     def extend(self, alias: Alias, steps: Iterable[Step], *, growing: bool = False) -> Alias:
@@ -117,14 +117,15 @@ class Storages:
                 alias = Alias(alias.storage, layout, alias, detached=alias.detached, absolute=True)
             else:
                 repeats = alias.repeats or not step.invertible
-                detached = alias.detached or type(step) is Detach
-                alias = Alias(alias.storage, layout, alias, step, repeats=repeats, detached=detached)
+                alias = Alias(alias.storage, layout, alias, step, repeats=repeats, detached=alias.detached)
+                if type(step) is Detach:
+                    alias.detached = alias
         alias.storage.viewed = True
         if alias is start:
             return Alias(alias.storage, alias.layout, alias, repeats=alias.repeats, detached=alias.detached)
         return alias
 
-    def place(self, storage: Storage, layout: Layout, detached: bool, *, growing: bool = False) -> Alias:
+    def place(self, storage: Storage, layout: Layout, detached: Alias | None, *, growing: bool = False) -> Alias:
         """The alias with this layout, reached from the base by steps that can all be undone."""
         parts = [root.layout for root in storage.roots]
         uninitialized = growing or storage.roots[0].node.target in (aten.empty_strided.default, aten.new_empty_strided.default)  # type: ignore[union-attr]
@@ -133,6 +134,8 @@ class Storages:
                 f"It reaches storage outside `{storage.roots[0].node}`, which the graph cannot see as a tensor. "
                 "Pass in the whole tensor, and take the slice inside the graph."
             )
+        if detached and not detached.repeats and (steps := steps_between(self._scope, detached.layout, layout)) is not None:
+            return self.extend(detached, steps)
         steps = steps_between(self._scope, storage.base.layout, layout)
         if steps is None:
             length = _length_of([storage.base.layout, *parts, layout], parts[0].dtype)

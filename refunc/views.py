@@ -155,15 +155,24 @@ class Reshape(Step):
 
 @dataclass(frozen=True, eq=False)
 class Detach(Step):
+    """Each detached tensor has a history of its own, so no two of these steps are equal."""
+
     whole = True
+
+    @cached_property
+    def key(self) -> Hashable:
+        return self
 
     def layout(self, scope: Scope, parent: Layout) -> Layout:
         return parent
 
     def apply(self, stage: Stage, parent: Value) -> Value:
-        return emit.detach(stage, parent)
+        history = stage.memo.get(self)
+        return emit.detach(stage, parent) if history is None else emit.untracked(stage, history, parent)
 
     def scatter(self, stage: Stage, parent: Value, updated: Value) -> Value:
+        if updated.grad:
+            stage.memo[self] = updated
         return emit.untracked(stage, parent, updated)
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from . import _torch, program, subgraphs, values
+from . import _torch, edge, program, subgraphs, values
 from .boundary import Exit
 from .copying import copy_module, recompile_all, take_over
 from .errors import InputError
@@ -44,7 +44,18 @@ class Workspace:
             self._given = {}
         values.check_fit(self._given)
         self._mode = mode
+        self._edge_nodes = set(_all_nodes(self.module)) if edge.is_edge(self.module) else None
         self._fakes = values.fakes_for(self.module, self._given)
+
+    def compiled(self) -> GraphModule:
+        recompile_all(self.module)
+        return self.module
+
+    def adopt(self, module: GraphModule) -> None:
+        """Carry on with what someone else's pass made of the copy. Its ops are left in their dialect."""
+        slots = dict(zip(self.module.graph.find_nodes(op="placeholder"), module.graph.find_nodes(op="placeholder")))
+        self._examples = {slots[slot]: example for slot, example in self._examples.items()}
+        self.module, self._edge_nodes = module, None
 
     def with_values(self) -> Workspace:
         values.fill_values(Scope(self.module, self._fakes, self._mode), self._given)
@@ -69,6 +80,9 @@ class Workspace:
         functional: bool = False,
         inplace: bool = False,
     ) -> Any:
+        if self._edge_nodes is not None:
+            later = edge.restore_dialect(self.scope(), self._edge_nodes)
+            renamed = later | {first: later.get(last, last) for first, last in (renamed or {}).items()}
         _drop_unused_subgraphs(self.module, module_of(self.original))
         if self.program is not None:
             built = program.rebuilt(self.program, self.scope(), mutated, renamed, functional=functional)
@@ -81,6 +95,10 @@ class Workspace:
         result = self.original if inplace else self.module
         recompile_all(result)
         return result
+
+
+def _all_nodes(module: GraphModule) -> Iterator[Node]:
+    return (node for each in subgraphs.all_modules(module) for node in each.graph.nodes)
 
 
 def _drop_unused_subgraphs(module: GraphModule, original: GraphModule) -> None:

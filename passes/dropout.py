@@ -1,0 +1,143 @@
+"""Removing dropout that does nothing, so that patterns match."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.passes.infra.pass_base import PassResult
+
+from refunc import _torch, effects, scan, sharing, strides, subgraphs
+from refunc.scope import Scope
+from refunc.workspace import Workspace
+
+from .base import GraphPass, Renamed, on_copy
+
+aten = torch.ops.aten
+_STEMS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+_FUNCTIONS = {getattr(torch, stem + suffix) for stem in _STEMS for suffix in ("", "_")}
+_FUNCTIONS |= {getattr(aten, stem + suffix) for stem in _STEMS for suffix in ("", "_")}
+# For each function of torch.nn.functional, its default for `training`.
+_FUNCTIONAL = {getattr(torch.nn.functional, f"dropout{rank}"): True for rank in ("", "1d", "2d", "3d")}
+_FUNCTIONAL |= {torch.nn.functional.alpha_dropout: False, torch.nn.functional.feature_alpha_dropout: False}
+
+
+class RemoveInferenceDropout(GraphPass):
+    """Remove every dropout with `p=0` or `train=False`, and the `clone` that tracing leaves for one.
+
+    It never changes aliasing. A clone stays if it or its source is written, if a user depends on its
+    strides, or if an output would come to share storage with an input or with another output.
+    """
+
+    def call(self, graph: Any) -> PassResult:
+        return on_copy(graph, _remove)
+
+
+def _remove(space: Workspace) -> Renamed | None:
+    renamed: Renamed = {}
+    copies = False
+    for module in subgraphs.all_modules(space.module):
+        for node in list(module.graph.nodes):
+            if _returns_its_input(node):
+                _bypass(node, node.all_input_nodes[0], renamed)
+            else:
+                copies = copies or _is_dropout_copy(node)
+    if copies:
+        _remove_copies(space.with_values().scope(), renamed)
+    return renamed or None
+
+
+def _bypass(node: Node, source: Node, renamed: Renamed) -> None:
+    node.replace_all_uses_with(source)
+    node.graph.erase_node(node)
+    renamed.setdefault(node.name, source.name)
+
+
+def _is_inactive(node: Node, default_training: Any = None) -> bool:
+    named = dict(zip(("input", "p", "train"), node.args)) | dict(node.kwargs)
+    return named.get("p") == 0 or named.get("train", named.get("training", default_training)) is False
+
+
+def _returns_its_input(node: Node) -> bool:
+    if node.op == "call_module":
+        module: Any = subgraphs.body_of(node)
+        is_dropout = type(module).__module__ == torch.nn.Dropout.__module__ and not _torch.has_hooks(module)
+        return is_dropout and (not module.training or module.p == 0)
+    op = _torch.aten_op(node.target)
+    if node.op != "call_function" or (op.overloadpacket if op else node.target) not in (*_FUNCTIONS, *_FUNCTIONAL):
+        return False
+    return _is_inactive(node, _FUNCTIONAL.get(node.target))
+
+
+def _is_dropout_copy(node: Node) -> bool:
+    op = _torch.aten_op(node.target)
+    if op is aten.native_dropout.default:
+        mask_unused = all(user.op != "output" and (user.args[1] == 0 or not user.users) for user in node.users)
+        return mask_unused and _is_inactive(node)
+    return op is not None and op.overloadpacket.__name__ in ("clone", "_clone_dim_order") and _came_from_dropout(node)
+
+
+def _came_from_dropout(node: Node) -> bool:
+    """Whether a clone's provenance names dropout. One with no provenance at all may be dropout's too."""
+    hints = [str(node.meta.get("original_aten") or ""), str(node.meta.get("torch_fn") or "")]
+    hints += [str(source) for _, source in node.meta.get("source_fn_stack", [])[-1:]]
+    pending = list(node.meta.get("from_node", ()))
+    for source in pending:
+        hints.append(str(source.target))
+        pending += source.from_node
+    if any("dropout" in hint.lower() for hint in hints):
+        return True
+    return not (node.meta.get("torch_fn") or node.meta.get("from_node") or node.meta.get("source_fn_stack") or node.kwargs)
+
+
+def _remove_copies(scope: Scope, renamed: Renamed) -> None:
+    found = scan.suspects(scope.module)
+    for node in found.higher_order:
+        for body in map(subgraphs.body_of, subgraphs.flow_of(node).bodies):
+            _remove_copies(sharing.inner_scope(scope, node, body), renamed)
+
+    def memories(nodes: Any) -> set[Hashable]:
+        return {memory for node in nodes for memory in sharing.possible_memories(scope, node)}
+
+    # A final copy into an input comes after every read, so it matters only to what is returned.
+    writes = set(found.writes + found.higher_order) - set(scan.write_backs(scope.module))
+    targets = [target for write in writes for target in scan.written(scope, write)]
+    targets += [each for node in found.others if effects.looks_like_write(node) or effects.kind_of(node) is effects.Kind.UNKNOWN for each in node.all_input_nodes]
+    written = memories(targets)
+    visible = memories([*scope.inputs, *scope.graph.output_node().all_input_nodes])
+    merged: dict[Hashable, set[Hashable]] = {}
+    removals = []
+    for node in filter(_is_dropout_copy, scope.graph.nodes):
+        source: Any = node.args[0]
+        copies = [user for user in node.users if user.args[1] == 0] if isinstance(scope.info(node), list | tuple) else [node]
+        behind = set().union(*(merged.get(memory, {memory}) for memory in memories([source])))
+        escapes = any(sharing.escapes(scope, each) for each in copies)
+        if written & (behind | memories(copies)) or (escapes and behind & visible):
+            continue
+        if all(_strides_allow(scope, each, source) for each in copies):
+            visible |= behind if escapes else set()
+            merged.update(dict.fromkeys(memories(copies), behind))
+            removals.append(node)
+    for node in removals:
+        for each in [*node.users] if isinstance(scope.info(node), list | tuple) else []:
+            _bypass(each, node.args[0], renamed)
+        _bypass(node, node.args[0], renamed)
+
+
+def _strides_allow(scope: Scope, copy: Node, source: Node) -> bool:
+    actual, expected = scope.info(source), scope.info(copy)
+    if actual.same_strides(expected) and actual.bits == expected.bits:
+        counts_from_storage = any(strides.packet_of(user) in strides.STORAGE_READERS for user in _readers(scope, copy))
+        return not counts_from_storage
+    return all(strides.tolerates(scope, user, {copy: actual}) for user in copy.users)
+
+
+def _readers(scope: Scope, node: Node) -> list[Node]:
+    """The users of the node and of its views."""
+    found = list(node.users)
+    for user in found:
+        if sharing.sources(scope, user):
+            found += user.users
+    return found

@@ -1,0 +1,77 @@
+"""Running passes in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+from torch.fx.passes.infra.pass_base import PassBase, PassResult
+
+from refunc import _torch, subgraphs
+from refunc.compare import compare
+from refunc.errors import InputError, MismatchError, PassError, RefuncError, brief
+from refunc.workspace import Workspace, module_of
+
+from .base import GraphPass
+
+
+class Pipeline(GraphPass):
+    """Run passes in order. An error names the pass that failed.
+
+    Besides refunc's passes it takes any `torch.fx` pass, and any function of a GraphModule. These get
+    a private copy, so they may edit it. With `example_inputs`, the result of each pass that changes
+    something is compared against the graph given.
+    """
+
+    def __init__(
+        self,
+        passes: Iterable[PassBase | Callable[[Any], Any]],
+        example_inputs: Sequence[Any] | None = None,
+        example_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(passes, Iterable):
+            raise InputError(f"a Pipeline takes a list of passes; got {type(passes).__name__}")
+        self._passes = list(passes)
+        for each in self._passes:
+            if isinstance(each, type) or not callable(each):
+                raise InputError(f"{each!r} is not a pass. Give an instance, such as Refunctionalize().")
+        self._args, self._kwargs = example_inputs, example_kwargs
+
+    def call(self, graph: Any) -> PassResult:
+        module_of(graph)
+        current, modified = graph, False
+        for number, each in enumerate(self._passes, 1):
+            name = f"pass {number} of {len(self._passes)}, {getattr(each, '__name__', type(each).__name__)},"
+            try:
+                current, changed = each(current) if isinstance(each, GraphPass) else _run_foreign(each, current)
+            except Exception as error:
+                raise PassError(f"{name} failed: {error if isinstance(error, RefuncError) else brief(error)}") from error
+            modified |= changed
+            if changed and self._args is not None:
+                try:
+                    compare(graph, current, self._args, self._kwargs)
+                except MismatchError as error:
+                    raise MismatchError(f"{name} changed the result: {error}") from error
+        return PassResult(current, modified)
+
+
+def _run_foreign(function: Callable[[Any], Any], graph: Any) -> tuple[Any, bool]:
+    space = Workspace(graph)
+    module = space.compiled()
+    before = _listing(module)
+    result = function(module)
+    declared = isinstance(result, PassResult) and result.modified
+    result = result.graph_module if isinstance(result, PassResult) else module if result is None else result
+    if not isinstance(result, GraphModule):
+        raise InputError(f"it returned {type(result).__name__}, not a PassResult, a GraphModule or None")
+    if not declared and _listing(result) == before:
+        return graph, False
+    space.adopt(result)
+    with _torch.isolated():
+        return (space.with_values() if isinstance(graph, ExportedProgram) else space).result(), True
+
+
+def _listing(module: GraphModule) -> list[str]:
+    return [node.format_node() or "" for each in subgraphs.all_modules(module) for node in each.graph.nodes]

@@ -1,0 +1,104 @@
+"""Plain softmax for backends that lack the ops of the safe one."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.passes.infra.pass_base import PassResult
+
+from refunc import _torch, effects, subgraphs
+from refunc.decompose import Lowering
+from refunc.workspace import Workspace
+
+from .base import GraphPass, Renamed, on_copy
+
+aten = torch.ops.aten
+
+
+class ReplaceSafeSoftmax(GraphPass):
+    """Replace `_safe_softmax`, and its expanded eq / logical_not / any / where form, by a plain softmax.
+
+    This changes results: a fully masked row becomes NaN, where the safe softmax gives zeros.
+    """
+
+    def call(self, graph: Any) -> PassResult:
+        return on_copy(graph, _replace)
+
+
+def _plain(tensor: torch.Tensor, dim: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+    return aten._softmax(tensor.to(dtype or tensor.dtype), dim, False)  # type: ignore[no-any-return]
+
+
+def _replace(space: Workspace) -> Renamed | None:
+    renamed = Lowering({aten._safe_softmax.default: _plain}).apply_table(space.with_values().scope())
+    unguarded = [_remove_guards(module) for module in subgraphs.all_modules(space.module)]
+    return unguarded[0] | (renamed or {}) if any(unguarded) else renamed
+
+
+def _remove_guards(module: GraphModule) -> Renamed:
+    renamed = {}
+    for node in list(module.graph.nodes):
+        if found := _match(node):
+            softmax, guard = found
+            node.replace_all_uses_with(softmax)
+            renamed[node.name] = softmax.name
+            for each in (node, *guard):
+                if not each.users:
+                    module.graph.erase_node(each)
+    return renamed
+
+
+def _call(node: Any, *packets: Any) -> dict[str, Any]:
+    """The node's arguments by name, or nothing if it calls none of these ops."""
+    op = _torch.aten_op(getattr(node, "target", None))
+    if op is None or op.overloadpacket not in packets:
+        return {}
+    return dict(effects.signature(op).defaults) | effects.by_name(op, node.args, node.kwargs)
+
+
+def _match(node: Node) -> tuple[Node, list[Node]] | None:
+    """For where(whole row is -inf, 0, softmax): the softmax, and the nodes of the guard, users first."""
+    where = _call(node, aten.where)
+    softmax = _call(where.get("other"), aten._softmax, aten.softmax)
+    if not softmax or not _is_zero(where["self"]) or not set(where["other"].users) <= {node, where["self"]}:
+        return None
+    guard = [where["self"], where["condition"]]
+    rows = _call(guard[-1], aten.all)
+    if not rows:  # not any(not ...)
+        guard.append(_call(guard[-1], aten.logical_not).get("self"))
+        rows = _call(guard[-1], aten.any)
+        guard.append(rows.get("self"))
+        guard.append(_call(guard[-1], aten.logical_not).get("self"))
+    else:
+        guard.append(rows["self"])
+    test = _call(guard[-1], aten.eq) or _call(guard[-1], aten.isneginf)
+    if not test or not rows.get("keepdim") or _number(test.get("other", -math.inf)) != -math.inf:
+        return None
+    rank = max(1, node.meta["val"].dim())
+    dims = rows["dim"] if isinstance(rows["dim"], list | tuple) else [rows["dim"]]
+    same_input = test["self"] in (softmax["self"], *_uncast(softmax["self"]))
+    if not same_input or [dim % rank for dim in dims if dim is not None] != [softmax["dim"] % rank]:
+        return None
+    if node.meta["val"].dtype != where["other"].meta["val"].dtype or node.meta["val"].shape != where["other"].meta["val"].shape:
+        return None
+    return where["other"], [each for each in (*guard, test.get("other")) if isinstance(each, Node)]
+
+
+def _uncast(node: Node) -> tuple[Any, ...]:
+    op = _torch.aten_op(node.target)
+    return node.args[:1] if op is not None and op.overloadpacket.__name__ in ("_to_copy", "_to_dim_order_copy") else ()
+
+
+def _number(value: Any) -> Any:
+    """The one number that a scalar, or a constant-filled tensor, holds."""
+    if _call(value, aten.zeros_like):
+        return 0
+    filled = _call(value, aten.full_like, aten.full, aten.scalar_tensor)
+    return filled.get("fill_value", filled.get("s")) if filled else value
+
+
+def _is_zero(value: Any) -> bool:
+    return isinstance(number := _number(value), int | float) and number == 0
