@@ -133,3 +133,20 @@ def assert_same_module(eager, program, *calls_args, **tolerance):
         actual = state_of(candidate)
         for name, value in state_of(eager).items():
             torch.testing.assert_close(actual[name], value, equal_nan=True, **tolerance)
+
+
+def run_aot(graph, signature, model):
+    """A function that calls an aot_export_module graph as the model is called, and applies its mutations."""
+
+    def call(*args, **kwargs):
+        state = {**dict(model.named_parameters(remove_duplicate=False)), **dict(model.named_buffers())}
+        inputs = pytree.tree_leaves((args, kwargs))
+        results = graph(*(state[name] for name in (*signature.parameters, *signature.buffers)), *inputs)
+        by_name = dict(zip([each.name if each else None for each in graph.graph.output_node().args[0]], results))
+        targets = {**state, **dict(zip(signature.user_inputs, inputs))}
+        mutations = {**signature.buffers_to_mutate, **signature.user_inputs_to_mutate}
+        for output, target in mutations.items():
+            targets[target].copy_(by_name[output])
+        return tuple(results[len(mutations) :])
+
+    return call

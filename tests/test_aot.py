@@ -1,0 +1,208 @@
+"""The aot_export_module drop-in, and the torch.compile backend."""
+
+import contextlib
+import copy
+import dataclasses
+import inspect
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._functorch.aot_autograd import aot_export_module as stock_aot_export_module
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+import refunc
+from cases import field
+from cases.workloads import IN_PLACE_TABLE
+from oracle import assert_no_writes, assert_same_call, aten, module, ops, run_aot
+
+MODES = {
+    "no_grad": (torch.no_grad, {}),
+    "inference_mode": (torch.inference_mode, {}),
+    "pre_dispatch": (contextlib.nullcontext, {"pre_dispatch": True}),
+}
+
+
+class Block(nn.Module):
+    def __init__(self, inplace=False):
+        super().__init__()
+        self.project, self.act = nn.Linear(8, 8), nn.ReLU(inplace=inplace)
+
+    def forward(self, x, scale=1.0):
+        heads = self.act(self.project(x)).unflatten(-1, (2, 4)).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+        return (F.silu(mixed.transpose(1, 2).view(x.shape)).sum() * scale,)
+
+
+def assert_decomposed(graph):
+    assert_no_writes(graph)
+    assert "masked_fill" in ops(graph) and "sigmoid" in ops(graph)
+    assert not any("scaled_dot" in name or name == "silu" for name in ops(graph))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("inplace", [False, True])
+def test_entries_apply_in_every_mode(mode, inplace):
+    context, options = MODES[mode]
+    model, x = Block(inplace), torch.randn(2, 5, 8)
+    with context():
+        graph, signature = refunc.aot_export_module(model, (x,), decompositions=IN_PLACE_TABLE, trace_joint=False, **options)
+    assert_decomposed(graph)
+    assert signature.parameters == ["project.weight", "project.bias"]
+    assert_same_call(model, run_aot(graph, signature, model), (x,))
+
+
+def assert_joint_equals_eager(model, x, table):
+    graph, _ = refunc.aot_export_module(model, (x,), decompositions=table, trace_joint=True, output_loss_index=0)
+    assert_no_writes(graph)
+    (loss,) = model(x)
+    torch.testing.assert_close(tuple(graph(*model.parameters(), x)), (loss, *torch.autograd.grad(loss, list(model.parameters()))))
+    return graph
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_joint_graph_has_eager_gradients(inplace):
+    assert_decomposed(assert_joint_equals_eager(Block(inplace), torch.randn(2, 5, 8), IN_PLACE_TABLE))
+
+
+def test_entry_for_a_backward_op():
+    table = {aten.tanh_backward.default: lambda grad, y: (y * y).neg_().add_(1).mul_(grad)}
+    model = module(lambda self, x: (self.linear(x).tanh().sum(),), linear=nn.Linear(3, 3))
+    assert "tanh_backward" not in ops(assert_joint_equals_eager(model, torch.randn(2, 3), table))
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, grad: -grad)
+
+
+@pytest.mark.parametrize("then", [torch.relu, torch.relu_])
+def test_custom_backward_survives(then):
+    model = module(lambda self, x: (F.silu(then(Reversed.apply(self.linear(x)))).sum(),), linear=nn.Linear(3, 3))
+    assert_joint_equals_eager(model, torch.randn(2, 3), IN_PLACE_TABLE)
+
+
+def test_custom_backward_beside_a_hard_write_is_refused():
+    def forward(self, x):
+        y = Reversed.apply(self.linear(x)) * 1
+        y.unfold(1, 1, 2).mul_(2)
+        return (y.sum(),)
+
+    with pytest.raises(refunc.RefuncError, match=r"custom autograd\.Function"):
+        assert_joint_equals_eager(module(forward, linear=nn.Linear(3, 3)), torch.randn(2, 3), None)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_keyword_arguments(inplace):
+    model, x, kwargs = Block(inplace), torch.randn(2, 5, 8), {"scale": torch.tensor(3.0)}
+    graph, signature = refunc.aot_export_module(model, (x,), kwargs=kwargs, decompositions=IN_PLACE_TABLE, trace_joint=False)
+    torch.testing.assert_close(run_aot(graph, signature, model)(x, **kwargs), model(x, **kwargs))
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("through", ["flag", "exported module"])
+def test_dynamic_shapes(inplace, through):
+    model, x = Block(inplace), torch.randn(3, 5, 8)
+    if through == "flag":
+        given, options = model, {"dynamic_shapes": True}
+    else:
+        program = torch.export.export(model, (x,), dynamic_shapes=({1: torch.export.Dim("n")},))
+        given, options = program.module(check_guards=False), {}
+        x = program.graph.find_nodes(op="placeholder")[-1].meta["val"]
+    graph, signature = refunc.aot_export_module(given, (x,), decompositions=IN_PLACE_TABLE, trace_joint=False, **options)
+    assert_decomposed(graph)
+    assert_same_call(model, run_aot(graph, signature, model), (torch.randn(3, 9, 8),))
+
+
+def test_chain_from_attention_to_copy():
+    """sdpa -> masked_fill_ -> copy_: the failure that refunc exists for."""
+
+    def attention(q, k, v, *unused, **options):
+        scores = field.causal_scores(q, k)
+        return scores.softmax(-1) @ v
+
+    def kernel(q, k, v, *unused, **options):
+        return attention(q, k, v), q.new_zeros(q.shape[:-1])
+
+    table = {
+        aten.scaled_dot_product_attention.default: attention,
+        aten._scaled_dot_product_flash_attention_for_cpu.default: kernel,
+        aten.masked_fill_.Scalar: lambda x, mask, value: x.copy_(torch.where(mask, value, x)),
+    }
+    model, x = module(lambda self, x: (F.scaled_dot_product_attention(x, x, x, is_causal=True),)), torch.randn(1, 2, 4, 8)
+    with torch.inference_mode():
+        with pytest.raises(AssertionError, match="copy_"):
+            stock_aot_export_module(model, (x,), decompositions=table, trace_joint=False)
+        graph, _ = refunc.aot_export_module(model, (x,), decompositions=table, trace_joint=False)
+    assert "where" in ops(graph)
+    assert_no_writes(graph)
+    assert_same_call(model, graph, (x,))
+
+
+def test_entry_applies_inside_other_composite_calls():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, activation=F.silu, batch_first=True)
+    model, x = module(lambda self, x: (self.layer(x),), layer=layer), torch.randn(2, 5, 8)
+    graph, signature = refunc.aot_export_module(model, (x,), decompositions=IN_PLACE_TABLE, trace_joint=False)
+    assert not any("scaled_dot" in name for name in ops(graph))
+    assert_same_call(model, run_aot(graph, signature, model), (x,))
+
+
+@pytest.mark.parametrize("name", ["table_keyed_by_inplace_op", "table_keyed_by_custom_op", "custom_op_on_view", "batch_norm_training", "stacked_kv_cache", "cond_writes_buffer", "write_inside_no_grad", "buffer_saved_then_updated"])
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_writes_of_the_model_itself(name, pre_dispatch):
+    case, reference = field.CASES[name](), field.CASES[name]().module
+    graph, signature = refunc.aot_export_module(case.module, case.args, decompositions=case.decompositions, trace_joint=False, pre_dispatch=pre_dispatch)
+    assert_no_writes(graph)
+    assert not case.decompositions or not {"hardswish", "auto_functionalized_v2"} & set(ops(graph))
+    for _ in range(2):
+        assert_same_call(reference, run_aot(graph, signature, case.module), case.args, aliasing=False)
+    torch.testing.assert_close(case.module.state_dict(), reference.state_dict())
+
+
+def test_without_a_table_or_a_write_it_is_stock():
+    model, x = Block(), torch.randn(2, 5, 8)
+    ours, stock = (export(model, (x,), trace_joint=False) for export in (refunc.aot_export_module, stock_aot_export_module))
+    assert ours[0].code == stock[0].code and dataclasses.asdict(ours[1]) == dataclasses.asdict(stock[1])
+    assert list(inspect.signature(refunc.aot_export_module).parameters) == list(inspect.signature(stock_aot_export_module).parameters)
+
+
+def test_fake_model_and_inputs():
+    with FakeTensorMode(shape_env=ShapeEnv()):
+        model, x = Block(inplace=True), torch.randn(2, 5, 8)
+    assert_decomposed(refunc.aot_export_module(model, (x,), decompositions=IN_PLACE_TABLE, trace_joint=False)[0])
+
+
+def compiled(model, table=IN_PLACE_TABLE, **options):
+    seen = []
+
+    def compiler(graph, example_inputs):
+        assert_no_writes(graph)
+        seen.append(graph)
+        return graph
+
+    torch._dynamo.reset()
+    return torch.compile(model, backend=refunc.backend(compiler, decompositions=table), fullgraph=True, **options), seen
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_backend_trains_a_step_with_eager_gradients(dynamic):
+    eager = nn.Sequential(nn.BatchNorm1d(5), Block(inplace=True))
+    model = copy.deepcopy(eager)
+    fast, seen = compiled(model, dynamic=dynamic)
+    x = torch.randn(3, 5, 8)
+    for each in (eager, fast):
+        each(x)[0].backward()
+    assert len(seen) == 2
+    assert_decomposed(seen[0])
+    torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in eager.parameters()], rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(model.state_dict(), eager.state_dict())
+
+
+@pytest.mark.parametrize("name", ["unfold_with_gaps", "custom_op_on_view", "masked_fill_on_input_view", "stacked_kv_cache", "cond_writes_buffer", "parameter_rescaled", "boolean_mask_assignment"])
+def test_backend_in_inference(name):
+    case = field.CASES[name]()
+    fast, seen = compiled(case.module)
+    assert_same_call(field.CASES[name]().module, fast, case.args)
+    assert seen
