@@ -9,7 +9,8 @@ from .aot import aot_export_module, backend
 from .api import functionalize
 from .compare import compare
 from .errors import MismatchError, NotFunctionalError, RefuncError, UnsupportedWriteError
-from .exporting import export, run_decompositions
+from .exporting import export
+from .lowered import run_decompositions
 from .tables import functional_decompositions
 from .verify import verify
 

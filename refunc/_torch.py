@@ -15,7 +15,8 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.export import ExportedProgram
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -94,7 +95,9 @@ def can_decompose(op: OpOverload) -> bool:
 def run_composite(op: OpOverload, args: Any, kwargs: Any, *, symbolic: bool) -> Any:
     # Python stand-ins take symbolic sizes, but some alias differently from eager (dropout clones).
     if symbolic and torch.Tag.maybe_aliasing_or_mutating not in op.tags:
-        return op.decompose(*args, **kwargs)
+        result = op.decompose(*args, **kwargs)
+        if result is not NotImplemented:  # Which it is while run_decompositions preserves the op.
+            return result
     return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
@@ -214,11 +217,50 @@ def guards_rolled_back(shape_env: Any) -> Iterator[list[Any]]:
                 getattr(member, "cache_clear", lambda: None)()
 
 
+def rename_symbol(shape_env: Any, old: Any, new: Any) -> None:
+    shape_env._rename_unbacked_to(old, new)
+
+
 def example_values(shape_env: Any) -> dict[Any, Any]:
     return dict(shape_env.backed_var_to_val)
 
 
 # Graphs and programs
+
+
+def copy_graph(graph: Graph) -> Graph:
+    """As deepcopy, which however renames a node called `input` and drops what Dynamo sets on nodes."""
+    twin = Graph(tracer_cls=graph._tracer_cls, tracer_extras=graph._tracer_extras)
+    twin._codegen = copy.deepcopy(graph._codegen)
+    copies: dict[Node, Node] = {}
+    for node in graph.nodes:
+        args, kwargs = map_arg(node.args, copies.__getitem__), map_arg(node.kwargs, copies.__getitem__)
+        made = copies[node] = add_node(twin, node.name, node.op, node.target, args, kwargs, node.type)
+        made.meta.update(node.meta)
+        if "custom" in node.meta:
+            made.meta["custom"] = copy.copy(node.meta["custom"])
+        vars(made).update(vars(node))
+    return twin
+
+
+def add_node(
+    graph: Graph, name: str, op: str, target: Any, args: Any, kwargs: Any, annotation: Any = None, before: Node | None = None
+) -> Node:
+    """`Graph.create_node` under exactly this name, without its costly scan of the arguments."""
+    node = Node(graph, name, op, target, args, kwargs, annotation)
+    for hook in getattr(graph.owning_module, "_create_node_hooks", ()):
+        hook(node)
+    graph._graph_namespace._used_names.add(name)
+    graph._graph_namespace.associate_name_with_obj(name, node)
+    (before or graph._root)._prepend(node)
+    graph._find_nodes_lookup_table.insert(node)
+    graph._len += 1
+    return node
+
+
+def unused_name(graph: Graph, target: Any) -> str:
+    stem = target.overloadpacket.__name__ if isinstance(target, OpOverload) else graph._target_to_str(target)
+    return graph._graph_namespace.create_name(stem, None)
 
 
 def twin_module(module: GraphModule, graph: Graph) -> GraphModule:
@@ -258,7 +300,7 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def notify_replaced(module: GraphModule, old: torch.fx.Node, new: torch.fx.Node, user: torch.fx.Node) -> None:
+def notify_replaced(module: GraphModule, old: Node, new: Node, user: Node) -> None:
     for hook in module._replace_hooks:
         hook(old=old, new=new.name, user=user)
 

@@ -131,10 +131,10 @@ def _refuse_unless_plain(scope: Scope) -> None:
     """Let through only the writes that torch's own functionalization gets right."""
     plan = make_plan(scope, alias_graph(scope, scan.suspects(scope.module).writes))
     for visit in plan.visits:
-        for alias in visit.targets.values():
+        for alias in map(visit.operands.__getitem__, visit.targets):
             op: Any = _torch.aten_op(visit.node.target)
             steps = all(isinstance(each.step, Select | Slice | Permute | Reshape | None) and not each.absolute for each in alias.path())
-            if not steps or not alias.storage.base.layout.is_contiguous or effects.is_random(op) or effects.signature(op).outs:
+            if op is None or not steps or not alias.storage.base.layout.is_contiguous or effects.is_random(op) or effects.signature(op).outs:
                 raise refusal(
                     visit.node,
                     "The model has a custom autograd.Function, so a joint graph must leave this write to torch, "

@@ -35,8 +35,7 @@ def commit(stage: Stage) -> dict[str, str]:
             value.node = value.reuses
             _set_arguments(stage, value.node, value.args, value.kwargs)
         else:
-            with stage.scope.graph.inserting_before(following):
-                value.node = _create(stage, value)
+            value.node = _create(stage, value, following)
     for node, (args, kwargs) in stage.rewired.items():
         _set_arguments(stage, node, args, kwargs)
     _erase(stage, reused, idle)
@@ -72,15 +71,15 @@ def _set_arguments(stage: Stage, node: Node, args: Any, kwargs: Any) -> None:
         node.kwargs = mapped(_node_of, kwargs)
 
 
-def _create(stage: Stage, value: Value) -> Node:
-    graph = stage.scope.graph
-    if value.target is ATTRIBUTE:
-        node = _fetch(stage, value.args[0])
-    elif device := stage.scope.modes.after(value.anchor).casts(value.target):
-        node = _without_autocast(stage, value, device)
+def _create(stage: Stage, value: Value, following: Node) -> Node:
+    graph, target = stage.scope.graph, value.target
+    device = stage.scope.modes.after(value.anchor).casts(target)
+    if target is ATTRIBUTE or device:
+        with graph.inserting_before(following):
+            node = _without_autocast(stage, value, device) if device else _fetch(stage, value.args[0])
     else:
-        kwargs = mapped(_node_of, value.kwargs) if value.kwargs else None
-        node = graph.create_node("call_function", value.target, mapped(_node_of, value.args), kwargs)
+        args, kwargs = mapped(_node_of, value.args), mapped(_node_of, value.kwargs)
+        node = _torch.add_node(graph, _torch.unused_name(graph, target), "call_function", target, args, kwargs, before=following)
     _describe(stage, value, node)
     return node
 

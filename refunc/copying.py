@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-
 import torch
 from torch.fx import GraphModule
 
@@ -12,10 +10,7 @@ from . import _torch
 
 def copy_module(module: GraphModule) -> GraphModule:
     """A copy whose graphs, at every depth, can be edited. Call `recompile_all` before running it."""
-    twin = _torch.twin_module(module, copy.deepcopy(module.graph))
-    for node in twin.graph.nodes:
-        if "custom" in node.meta:
-            node.meta["custom"] = copy.copy(node.meta["custom"])
+    twin = _torch.twin_module(module, _torch.copy_graph(module.graph))
     _copy_subgraphs(twin)
     return twin
 

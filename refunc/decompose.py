@@ -210,7 +210,10 @@ class Lowering:
         """
         mode = Mode(autocast=mode.autocast)
         build = functools.partial(self._traced_entry, fakes, op, args, kwargs, mode, like)
-        return self._cached(op, (mode, key_of(args), key_of(kwargs), key_of(like)), build)
+        named = dict(effects.signature(op).defaults) | effects.by_name(op, args, kwargs)
+        # The order of the keywords is the order of the fragment's inputs.
+        order = tuple(name for name, value in kwargs.items() if leaves(value, record.VARIABLE))
+        return self._cached(op, (mode, key_of(named), order, key_of(like)), build)
 
     def _traced_entry(self, fakes: Fakes, op: OpOverload, args: Any, kwargs: Any, mode: Mode, like: Any) -> Fragment | None:
         entry = self.table[op]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Container
 from typing import Any
 
 import torch
@@ -24,18 +23,18 @@ def is_edge(module: GraphModule) -> bool:
     return any(type(node.target).__name__ == "EdgeOpOverload" for node in nodes)
 
 
-def restore_dialect(scope: Scope, old: Container[Node]) -> dict[str, str]:
-    """Turn the ATen ops that the stage added into edge ops. Returns the new names of replaced nodes."""
+def restore_dialect(scope: Scope) -> dict[str, str]:
+    """Turn ATen ops, which the dialect rejects, into edge ops. Returns the new names of replaced nodes."""
     from executorch.exir.dialects._ops import ops
 
-    def is_new(node: Node) -> bool:
-        return node not in old and isinstance(node.target, _torch.OpOverload) and node.target.namespace == "aten"
+    def is_aten(node: Node) -> bool:
+        return isinstance(node.target, _torch.OpOverload) and node.target.namespace == "aten"
 
     table = {op: entry for op, entry in read_table(torch.export.default_decompositions()).items() if torch.Tag.core not in op.tags}
-    renamed = Lowering(table, only=is_new).decompose(scope)
+    renamed = Lowering(table, only=is_aten).decompose(scope)
     for node in (node for each in subgraphs.all_modules(scope.module) for node in each.graph.nodes):
         op: Any = node.target
-        if not is_new(node) or effects.signature(op).written or not torch.is_tensor(_torch.pytree.tree_leaves(node.meta["val"])[0]):
+        if not is_aten(node) or effects.signature(op).written or not torch.is_tensor(_torch.pytree.tree_leaves(node.meta["val"])[0]):
             continue
         name, overload = op.overloadpacket.__name__, op.__name__.partition(".")[2]
         if op.is_view:

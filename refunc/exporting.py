@@ -1,4 +1,4 @@
-"""From a module or a program to a functional ExportedProgram."""
+"""From a module to a functional ExportedProgram."""
 
 from __future__ import annotations
 
@@ -9,9 +9,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 
-from . import subgraphs, tables
 from .api import functionalize
 from .entries import Table
 from .errors import InputError, UnsupportedWriteError, brief
@@ -89,43 +87,3 @@ def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def run_decompositions(
-    program: ExportedProgram, decomp_table: Table | None = None, decompose_custom_triton_ops: bool = False
-) -> ExportedProgram:
-    """Drop-in for `ExportedProgram.run_decompositions` whose table may hold in-place code.
-
-    refunc removes the writes and applies the caller's own entries. torch then lowers a program that
-    is already functional, so the result has the form that its method gives.
-    """
-    if not isinstance(program, ExportedProgram):
-        raise InputError(f"expected an ExportedProgram; got {type(program).__name__}")
-    own = tables.own_entries(decomp_table)
-    functional = functionalize(program, decompositions=own)
-    _detach_no_grad_results(functional)
-    table = None if decomp_table is None else tables.for_stock_tracer(decomp_table)
-    return functional.run_decompositions(table, decompose_custom_triton_ops)
-
-
-def _detach_no_grad_results(program: ExportedProgram) -> None:
-    """torch inlines a no_grad region and forgets it, so gradients would flow through its results."""
-    specs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
-    tracked = {slot for slot, spec in specs if spec.kind is not InputKind.TOKEN and getattr(slot.meta.get("val"), "requires_grad", False)}
-    for node in program.graph.nodes:
-        if tracked.isdisjoint(node.all_input_nodes):
-            continue
-        if subgraphs.name_of(node) != "wrap_with_set_grad_enabled" or node.args[0]:
-            tracked.add(node)
-            continue
-        body = subgraphs.body_of(node.args[1])
-        output = body.graph.output_node()
-
-        def detached(result: torch.fx.Node, output: torch.fx.Node = output) -> torch.fx.Node:
-            if result.op == "placeholder" or not torch.is_tensor(result.meta.get("val")):
-                return result
-            with output.graph.inserting_before(output):
-                made = output.graph.call_function(torch.ops.aten.detach.default, (result,))
-            made.meta.update({key: value for key, value in result.meta.items() if key != "unbacked_bindings"})
-            return made
-
-        output.args = torch.fx.node.map_arg(output.args, detached)
-        body.recompile()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 
 from . import _torch, record, sharing
 from .commit import commit
-from .layout import SYMBOLIC, Layout, described, leaves, mapped, same_shape
+from .layout import SYMBOLIC, Layout, described, leaves, mapped
 from .record import VARIABLE, Recording
 from .scope import Scope
 from .stage import Stage, Value
@@ -167,17 +167,21 @@ class Substitution:
         return mapped(lambda leaf: leaf.info if type(leaf) is Value else leaf, call), inputs
 
     def inline(self, node: Node, fragment: Fragment, inputs: Sequence[Value]) -> Any:
-        result = fragment.inline(self.stage, inputs)
-        # The rest of the graph knows a data-dependent size by the node's own symbol.
-        for symbol, path in (node.meta.get("unbacked_bindings") or {}).items():
-            value, expected = result, self.scope.info(node)
-            if isinstance(result, list | tuple):
-                value, expected, path = result[path[0].idx], expected[path[0].idx], path[1:]
-            if type(value) is Value and value.target is not None:
-                if isinstance(expected, Layout) and not same_shape(value.info.size, expected.size):
-                    value.info = expected.packed(value.info.order)
-                elif not isinstance(expected, Layout):
-                    value.info = expected
-                kept = {s: p for s, p in (value.bindings or {}).items() if p != path}
-                self.stage.introduce(value, kept | {symbol: path})
-        return result
+        if node.meta.get("unbacked_bindings"):
+            _adopt_symbols(fragment, self.scope.info(node), node.meta["unbacked_bindings"])
+        return fragment.inline(self.stage, inputs)
+
+
+def _adopt_symbols(fragment: Fragment, expected: Any, symbols: Container[Any]) -> None:
+    """The rest of the graph knows a data-dependent size by the symbol of the node that is replaced."""
+
+    def numbers(result: Any) -> list[Any]:
+        return [n for each in leaves(result, VARIABLE) for n in (each.size if isinstance(each, Layout) else [each])]
+
+    pairs = zip(numbers(fragment.result), numbers(expected))
+    renames = {a.node.expr: b.node.expr for a, b in pairs if isinstance(a, SYMBOLIC) and isinstance(b, SYMBOLIC) and b.node.expr in symbols}
+    for node in fragment.scope.graph.nodes:
+        bindings = node.meta.get("unbacked_bindings") or {}
+        for own in bindings.keys() & renames.keys():
+            _torch.rename_symbol(fragment.scope.fakes.shape_env, own, renames[own])
+            bindings[renames[own]] = bindings.pop(own)

@@ -121,7 +121,7 @@ class _Recorder(_torch.TorchDispatchMode):
             with self:
                 return _torch.run_composite(op, args, kwargs, symbolic=self.symbolic)
         staged = mapped(self.value_of, (args, kwargs))
-        if op is aten.detach.default and staged[0][0].target is not None and not staged[0][0].inputs:
+        if op is aten.detach.default and _is_factory(staged[0][0].target):
             self.bind(result := op(*args), staged[0][0])  # Python's factory functions add this detach.
             return result
         if op in _LIFTS and not isinstance(args[0], _torch.FakeTensor):
@@ -141,6 +141,10 @@ class _Recorder(_torch.TorchDispatchMode):
             self.stage.introduce(call, compute_unbacked_bindings(shape_env, result))
         self.bind(result, call)
         return result
+
+
+def _is_factory(op: object) -> bool:
+    return isinstance(op, OpOverload) and op is not aten._to_copy.default and "pin_memory" in effects.signature(op).names
 
 
 def must_run(op: OpOverload, args: Any, kwargs: Any) -> bool:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import weakref
+import threading
 from typing import Any
 
 import torch
@@ -24,10 +23,10 @@ def functional_decompositions(table: Table) -> dict[Any, Entry]:
     When a tracer calls an entry, it is recorded on fake tensors, its writes are removed, its result
     gets the strides of the op's, and the outcome is replayed. Equal calls are recorded once.
     """
-    originals = {op: getattr(entry, "refunc_original", entry) for op, entry in read_table(table).items()}
+    originals = _originals(table)
     recorder = _Recordings(originals)
     # An entry for an op that writes is meant to write. Tracers that functionalize do so after it, or never call it.
-    wrapped = {op: entry if effects.signature(op).written else _wrap(recorder, op, entry) for op, entry in originals.items()}
+    wrapped = {op: entry if effects.signature(op).written else _FunctionalEntry(recorder, op, entry) for op, entry in originals.items()}
     return {key: entry for key, entry in table.items() if isinstance(key, _torch.HigherOrderOperator)} | wrapped
 
 
@@ -40,8 +39,7 @@ def for_stock_tracer(table: Table | None) -> dict[Any, Entry]:
 
 def own_entries(table: Table | None) -> dict[OpOverload, Entry]:
     """The entries that are not torch's defaults."""
-    entries_ = {op: getattr(entry, "refunc_original", entry) for op, entry in read_table(table).items()}
-    return {op: entry for op, entry in entries_.items() if not _torch.is_stock_entry(op, entry)}
+    return {op: entry for op, entry in _originals(table).items() if not _torch.is_stock_entry(op, entry)}
 
 
 def missed_by_tracers(table: Table | None) -> dict[OpOverload, Entry]:
@@ -49,36 +47,50 @@ def missed_by_tracers(table: Table | None) -> dict[OpOverload, Entry]:
     return {op: e for op, e in own_entries(table).items() if _torch.can_decompose(op) or effects.signature(op).written}
 
 
-class _Recordings:
-    """Recordings hold symbols, so they are kept apart for each fake mode."""
+def _originals(table: Table | None) -> dict[OpOverload, Entry]:
+    return {op: e.original if isinstance(e, _FunctionalEntry) else e for op, e in read_table(table).items()}
+
+
+class _Recordings(threading.local):
+    """Recordings hold symbols, so only those for the latest fake mode are kept."""
 
     def __init__(self, table: dict[OpOverload, Entry]) -> None:
         self._table = table
-        self._mode: Any = lambda: None
+        self.replaying: set[OpOverload] = set()
+        self._mode: Any = None
         self._lowerings: dict[bool, tuple[Lowering, Fakes]] = {}
 
     def under(self, mode: Any, keep_composites: bool) -> tuple[Lowering, Fakes]:
-        if self._mode() is not mode:
-            self._mode, self._lowerings = (lambda: None) if mode is None else weakref.ref(mode), {}
+        if self._mode is not mode:
+            self._mode, self._lowerings = mode, {}
         if keep_composites not in self._lowerings:
             self._lowerings[keep_composites] = Lowering(self._table, keep_composites, live_trace=True), Fakes(mode)
         return self._lowerings[keep_composites]
 
 
-def _wrap(recordings: _Recordings, op: OpOverload, entry: Entry) -> Entry:
-    @functools.wraps(entry)
-    def functional(*args: Any, **kwargs: Any) -> Any:
+class _FunctionalEntry:
+    def __init__(self, recordings: _Recordings, op: OpOverload, original: Entry) -> None:
+        self.recordings, self.op, self.original = recordings, op, original
+        self.__name__ = getattr(original, "__name__", type(original).__name__)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        replaying = self.recordings.replaying
+        if self.op in replaying:  # What a replay still calls has been kept on purpose.
+            return NotImplemented
         inputs = leaves((args, kwargs), (torch.Tensor, *SYMBOLIC))
         mode = _torch.active_fake_mode([_torch.bare(each) for each in inputs if torch.is_tensor(each)])
         # Below functionalization a composite op could bring writes of its own, so there none is kept.
-        lowering, fakes = recordings.under(mode, any(isinstance(each, _torch.FunctionalTensor) for each in inputs))
+        above = any(isinstance(each, _torch.FunctionalTensor) for each in inputs)
         call = described((args, kwargs))
         with _torch.isolated():
-            fragment = _repaired(lowering, fakes, op, *call)
-        return NotImplemented if fragment is None else fragment.replay(inputs)
-
-    functional.refunc_original = entry  # type: ignore[attr-defined]
-    return functional
+            fragment = _repaired(*self.recordings.under(mode, keep_composites=above), self.op, *call)
+        if fragment is None:
+            return NotImplemented
+        replaying.add(self.op)
+        try:
+            return fragment.replay(inputs)
+        finally:
+            replaying.discard(self.op)
 
 
 def _repaired(lowering: Lowering, fakes: Fakes, op: OpOverload, args: Any, kwargs: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from torch.export import ExportedProgram
@@ -44,7 +44,7 @@ class Workspace:
             self._given = {}
         values.check_fit(self._given)
         self._mode = mode
-        self._edge_nodes = set(_all_nodes(self.module)) if edge.is_edge(self.module) else None
+        self._is_edge = edge.is_edge(self.module)
         self._fakes = values.fakes_for(self.module, self._given)
 
     def compiled(self) -> GraphModule:
@@ -55,7 +55,7 @@ class Workspace:
         """Carry on with what someone else's pass made of the copy. Its ops are left in their dialect."""
         slots = dict(zip(self.module.graph.find_nodes(op="placeholder"), module.graph.find_nodes(op="placeholder")))
         self._examples = {slots[slot]: example for slot, example in self._examples.items()}
-        self.module, self._edge_nodes = module, None
+        self.module, self._is_edge = module, False
 
     def with_values(self) -> Workspace:
         values.fill_values(Scope(self.module, self._fakes, self._mode), self._given)
@@ -80,8 +80,8 @@ class Workspace:
         functional: bool = False,
         inplace: bool = False,
     ) -> Any:
-        if self._edge_nodes is not None:
-            later = edge.restore_dialect(self.scope(), self._edge_nodes)
+        if self._is_edge:
+            later = edge.restore_dialect(self.scope())
             renamed = later | {first: later.get(last, last) for first, last in (renamed or {}).items()}
         _drop_unused_subgraphs(self.module, module_of(self.original))
         if self.program is not None:
@@ -95,10 +95,6 @@ class Workspace:
         result = self.original if inplace else self.module
         recompile_all(result)
         return result
-
-
-def _all_nodes(module: GraphModule) -> Iterator[Node]:
-    return (node for each in subgraphs.all_modules(module) for node in each.graph.nodes)
 
 
 def _drop_unused_subgraphs(module: GraphModule, original: GraphModule) -> None:

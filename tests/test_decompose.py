@@ -21,7 +21,7 @@ def decomposed(fn, table, *args):
 
 
 def test_in_place_entry_comes_out_as_if_written_by_hand():
-    assert ops(decomposed(F.silu, IN_PLACE_TABLE, torch.randn(3))) == ["sigmoid", "mul"]
+    assert ops(decomposed(aten.silu.default, IN_PLACE_TABLE, torch.randn(3))) == ["sigmoid", "mul"]
 
 
 def test_entry_works_on_a_copy_of_an_argument_that_it_writes():
@@ -33,7 +33,7 @@ def test_entry_works_on_a_copy_of_an_argument_that_it_writes():
 def test_what_an_entry_and_the_stage_emit_goes_through_the_table():
     table = {**IN_PLACE_TABLE, aten.sigmoid.default: lambda x: x.neg().exp_().add_(1).reciprocal_()}
     table[aten.reciprocal.default] = lambda x: torch.ones_like(x).div_(x)
-    assert ops(decomposed(F.silu, table, torch.randn(3))) == ["neg", "exp", "add", "ones_like", "div", "mul"]
+    assert ops(decomposed(aten.silu.default, table, torch.randn(3))) == ["neg", "exp", "add", "ones_like", "div", "mul"]
 
 
 def test_equal_calls_trace_the_entry_once():
@@ -43,7 +43,7 @@ def test_equal_calls_trace_the_entry_once():
 
 
 def test_entry_may_decline():
-    assert ops(decomposed(F.silu, {aten.silu.default: lambda x: NotImplemented}, torch.randn(3))) == ["silu"]
+    assert ops(decomposed(aten.silu.default, {aten.silu.default: lambda x: NotImplemented}, torch.randn(3))) == ["silu"]
 
 
 def test_strides_of_an_entry_are_restored_only_where_they_show():
@@ -162,6 +162,7 @@ def statistics():
 
 
 # One call of each op whose entry in torch's own tables emits a write.
+# Not combinations: torch cannot export that op, whatever the table.
 LEAKING = {
     aten.complex.default: lambda x: torch.complex(x, x + 1),
     aten.polar.default: lambda x: torch.polar(x, x + 1),
@@ -174,7 +175,6 @@ LEAKING = {
     aten.linalg_matrix_power.default: lambda x: torch.linalg.matrix_power(x, 0),
     aten.scaled_dot_product_attention.default: lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5),
     aten._scaled_dot_product_attention_math.default: lambda x: aten._scaled_dot_product_attention_math(x, x, x, None, 0.5)[0],
-    aten.combinations.default: lambda x: torch.combinations(x[0]),
     aten.cosine_embedding_loss.default: lambda x: F.cosine_embedding_loss(x, x.t(), torch.ones(4)),
     aten.hinge_embedding_loss.default: lambda x: F.hinge_embedding_loss(x, torch.ones(4, 4)),
     aten.cosine_similarity.default: lambda x: F.cosine_similarity(x, x.t()),
@@ -206,8 +206,8 @@ def test_torch_entry_that_emits_a_write(op, torch_tables):
     entries = {id(table[op]): table[op] for table in torch_tables if op in table}
     assert entries
     for entry in entries.values():
-        program = torch.export.export(model, (x,))
         graph, signature = refunc.aot_export_module(model, (x,), decompositions={op: entry}, trace_joint=False)
+        program = torch.export.export(model, (x,))
         results = [refunc.run_decompositions(program, {op: entry}), refunc.functionalize(program, decompositions={op: entry})]
         for result in (graph, *results):
             assert_no_writes(result)

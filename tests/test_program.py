@@ -128,7 +128,7 @@ def test_joint_program():
     joint = _export_forward_backward(torch.export.export(model, (x,)))
     result = refunc.functionalize(joint, decompositions={torch.ops.aten.sigmoid.default: lambda x: x.neg().exp_().add_(1).reciprocal_()})
     assert "exp" in ops(result) and [s.kind for s in result.graph_signature.output_specs] == [s.kind for s in joint.graph_signature.output_specs]
-    torch.testing.assert_close(result.module()(x), joint.module()(x))
+    torch.testing.assert_close(*(each.graph_module(*model.parameters(), x) for each in (result, joint)))
 
 
 # Regions
@@ -200,10 +200,10 @@ def test_nested_cond_writes_a_view_of_a_buffer():
 
             return torch.cond(x[0] > 1, inner, lambda x: (x + 1).mul_(2), (x,))
 
-        with torch.no_grad():
-            return torch.cond(x.sum() > 0, record, lambda x: x - self.total, (x,)) + self.total
+        return torch.cond(x.sum() > 0, record, lambda x: x - self.total, (x,)) + self.total
 
-    check_export(forward, (torch.full((3,), 2.0),), (torch.full((3,), 0.5),), (-torch.ones(3),), buffers={"total": torch.zeros(3)})
+    with torch.no_grad():
+        check_export(forward, (torch.full((3,), 2.0),), (torch.full((3,), 0.5),), (-torch.ones(3),), buffers={"total": torch.zeros(3)})
 
 
 def test_while_loop_writes_a_buffer():
