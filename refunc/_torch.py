@@ -92,6 +92,13 @@ def can_decompose(op: OpOverload) -> bool:
     return bool(_C._dispatch_has_kernel(op.name()) and op._can_decompose())
 
 
+def is_preservable(op: OpOverload) -> bool:
+    """Whether pre-dispatch tracing keeps this composite op whole, and so looks it up in a table."""
+    from torch._export.utils import _is_preservable_cia_op
+
+    return bool(_is_preservable_cia_op(op))
+
+
 def run_composite(op: OpOverload, args: Any, kwargs: Any, *, symbolic: bool) -> Any:
     # Python stand-ins take symbolic sizes, but some alias differently from eager (dropout clones).
     if symbolic and torch.Tag.maybe_aliasing_or_mutating not in op.tags:
@@ -146,6 +153,19 @@ def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> torch.Tensor:
     return tensor
 
 
+def fake_maker(mode: FakeTensorMode, device: torch.device) -> Callable[[torch.Tensor], FakeTensor]:
+    """A function from a meta tensor to a fake one. It copies what the slow constructor sets up once."""
+    model = FakeTensor(mode, torch.empty(0, device="meta"), device)
+
+    def make(meta: torch.Tensor) -> FakeTensor:
+        fake = torch.Tensor._make_subclass(FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=model.fake_device)
+        _C._set_throw_on_mutable_data_ptr(fake)
+        vars(fake).update(vars(model))
+        return fake
+
+    return make
+
+
 def bare(tensor: torch.Tensor) -> torch.Tensor:
     """The fake tensor inside functionalization's wrapper."""
     return torch._from_functional_tensor(tensor.elem) if isinstance(tensor, FunctionalTensor) else tensor
@@ -184,6 +204,10 @@ def dispatch_keys_restorer() -> Callable[[], Any]:
     """Capture this thread's dispatch keys, as a factory of contexts that put them back."""
     included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
     return lambda: _C._ForceDispatchKeyGuard(included, excluded)
+
+
+def tracing_before_dispatch() -> bool:
+    return bool(torch._ops._len_torch_dispatch_stack_pre_dispatch())
 
 
 def caller_is_autocasting() -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch.fx import GraphModule
 
 from . import _torch, effects, scan, subgraphs, tables, values
-from .api import functionalize, run_stage
+from .api import functionalize, is_plainly_functional, run_stage
 from .capture import Prepared
 from .entries import Table, read_table
 from .errors import InputError
@@ -41,12 +41,13 @@ def aot_export_module(
     if isinstance(args, torch.Tensor) or not isinstance(args, Iterable):
         raise InputError(f"`args` is a tuple of arguments; got {type(args).__name__}")
     args = tuple(args)
-    early = tables.missed_by_tracers(decompositions)
+    early = tables.missed_by_tracers(decompositions, pre_dispatch=pre_dispatch)
     options = {"look_inside": not pre_dispatch, "keep_composites": True}
     flat = _torch.pytree.tree_leaves((args, kwargs or {}))
     if isinstance(mod, GraphModule) and not kwargs and _traced_for(mod, args, dynamic_shapes):
         mode = Mode(grad=trace_joint or (pre_dispatch and torch.is_grad_enabled()))
-        prepared = run_stage(mod, args, early, mode=mode, **options).graph
+        needs_stage = early or not is_plainly_functional(mod)
+        prepared = run_stage(mod, args, early, mode=mode, **options).graph if needs_stage else mod
     else:
         prepared = Prepared(mod, early, options, must_capture=pre_dispatch, joint=trace_joint)
         if dynamic_shapes is None and isinstance(mod, GraphModule) and _torch.active_fake_mode(flat) is None:

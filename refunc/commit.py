@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from . import _torch
 from .layout import Layout, leaves, mapped
-from .stage import ATTRIBUTE, Stage, Value
+from .stage import ATTRIBUTE, Stage, Value, swapped
 
 # These describe a node's own value or op. The rest of `meta` is provenance.
 _NOT_PROVENANCE = frozenset(
@@ -52,12 +52,12 @@ def _needed_calls(stage: Stage) -> list[Value]:
     return [value for value in stage.calls if value.live]
 
 
-def _node_of(leaf: Any) -> Any:
-    return leaf.node if type(leaf) is Value else leaf
+def _nodes(arguments: Any) -> Any:
+    return swapped(arguments, "node")
 
 
 def _set_arguments(stage: Stage, node: Node, args: Any, kwargs: Any) -> None:
-    args = mapped(_node_of, tuple(args))
+    args = _nodes(tuple(args))
     if node.op == "output":
         # `mapped` makes plain tuples, and the graph may return named ones.
         old, new = leaves(node.args, Node), leaves(args, Node)
@@ -68,7 +68,7 @@ def _set_arguments(stage: Stage, node: Node, args: Any, kwargs: Any) -> None:
                 _torch.notify_replaced(stage.scope.module, before, after, node)
     node.args = args
     if kwargs or node.kwargs:
-        node.kwargs = mapped(_node_of, kwargs)
+        node.kwargs = _nodes(kwargs)
 
 
 def _create(stage: Stage, value: Value, following: Node) -> Node:
@@ -78,7 +78,7 @@ def _create(stage: Stage, value: Value, following: Node) -> Node:
         with graph.inserting_before(following):
             node = _without_autocast(stage, value, device) if device else _fetch(stage, value.args[0])
     else:
-        args, kwargs = mapped(_node_of, value.args), mapped(_node_of, value.kwargs)
+        args, kwargs = _nodes(value.args), _nodes(value.kwargs)
         node = _torch.add_node(graph, _torch.unused_name(graph, target), "call_function", target, args, kwargs, before=following)
     _describe(stage, value, node)
     return node
@@ -104,6 +104,10 @@ def _describe(stage: Stage, value: Value, node: Node) -> None:
 def _fake_value(stage: Stage, value: Value) -> Any:
     if value.target is operator.getitem:
         return value.args[0].node.meta["val"][value.args[1]]
+    if value.target is torch.ops.aten.copy_.default and "val" in value.args[0].node.meta:
+        return value.args[0].node.meta["val"]
+    if value.base is None and type(value.info) is Layout:
+        return stage.fakes.tensor(value.info)
     within = None
     if value.base is not None and value.base.node is not None:
         within = next(iter(leaves(value.base.node.meta.get("val"), torch.Tensor)), None)

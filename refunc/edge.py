@@ -11,6 +11,8 @@ from torch.fx import GraphModule, Node
 from . import _torch, effects, subgraphs
 from .decompose import Lowering
 from .entries import read_table
+from .fakes import Fakes
+from .layout import layout_of
 from .scope import Scope
 
 aten = torch.ops.aten
@@ -36,6 +38,7 @@ def restore_dialect(scope: Scope) -> dict[str, str]:
         op: Any = node.target
         if not is_aten(node) or effects.signature(op).written or not torch.is_tensor(_torch.pytree.tree_leaves(node.meta["val"])[0]):
             continue
+        _wrap_numbers(node, ops.edge.aten.full.default, scope.fakes)
         name, overload = op.overloadpacket.__name__, op.__name__.partition(".")[2]
         if op.is_view:
             name = f"{name}_copy"
@@ -44,6 +47,18 @@ def restore_dialect(scope: Scope) -> dict[str, str]:
         else:
             node.target = getattr(getattr(ops.edge.aten, name), overload)
     return renamed or {}
+
+
+def _wrap_numbers(node: Node, full: Any, fakes: Fakes) -> None:
+    """Where ATen takes a number for a tensor, the edge dialect wants a tensor of the same dtype."""
+    for index, (argument, given) in enumerate(zip(_torch.schema(node.target).arguments, node.args)):  # type: ignore[arg-type]
+        if isinstance(argument.type, torch.TensorType) and isinstance(given, int | float):
+            like = layout_of(node.all_input_nodes[0].meta["val"])
+            dtype = torch.result_type(torch.empty(1, dtype=like.dtype, device="meta"), given)
+            with node.graph.inserting_before(node):
+                number = node.graph.call_function(full, ([], given), {"dtype": dtype})
+            number.meta.update(node.meta, val=fakes.tensor(like.fresh([], dtype)))
+            node.update_arg(index, number)
 
 
 def _use_dim_order(node: Node, dim_order_ops: Any) -> None:

@@ -61,6 +61,8 @@ class Signature(NamedTuple):
     returns: tuple[str | None, ...]  # For each result, the written argument that it is.
     metadata: bool  # It changes which elements its argument shows, and no data.
     hidden: bool
+    writes_first: bool  # And nothing else, like most in-place ops.
+    random: bool
 
 
 @functools.cache
@@ -81,6 +83,8 @@ def signature(op: OpOverload) -> Signature:
         returns=tuple(map(returned, schema.returns)),
         metadata=torch.Tag.inplace_view in op.tags or op.overloadpacket is aten.set_,
         hidden=op.overloadpacket in HIDDEN_WRITERS,
+        writes_first=[a.name for a in written] == [a.name for a in schema.arguments[:1]] != [],
+        random=torch.Tag.nondeterministic_seeded in op.tags,
     )
 
 
@@ -107,12 +111,14 @@ def call_writes(op: OpOverload, args: Any, kwargs: Mapping[str, Any]) -> bool:
 
 
 def written_nodes(node: Node, op: OpOverload) -> list[Node]:
+    if signature(op).writes_first and node.args:
+        return leaves(node.args[0], Node)
     named = by_name(op, node.args, node.kwargs)
     return leaves([named.get(name) for name in written_names(op, named)], Node)
 
 
 def is_random(op: OpOverload) -> bool:
-    return torch.Tag.nondeterministic_seeded in op.tags
+    return signature(op).random
 
 
 def kind_of(node: Node) -> Kind:

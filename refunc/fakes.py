@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +32,7 @@ class Fakes:
         self.mode = mode or FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
         self.shape_env = self.mode.shape_env
         self.cache: dict[Hashable, Any] = {}
+        self._makers: dict[torch.device, Callable[[torch.Tensor], torch.Tensor]] = {}
 
     def tensor(self, layout: Layout, within: torch.Tensor | None = None) -> torch.Tensor:
         """A fake tensor with this layout, in the storage of `within` or in a new one."""
@@ -39,10 +40,14 @@ class Fakes:
             return layout.opaque if isinstance(layout.opaque, FakeTensor) else self.mode.from_tensor(layout.opaque)
         if layout.static and within is None and not layout.offset:
             meta = torch.empty_strided(layout.size, layout.stride, dtype=layout.dtype, device=_META)
+        elif layout.static:
+            meta = _meta_view(layout, within)
         else:
             with self.quietly():
                 meta = _meta_view(layout, within)
-        return FakeTensor(self.mode, _torch.set_lazy_bits(meta, layout.conj, layout.neg), layout.device)
+        if layout.device not in self._makers:
+            self._makers[layout.device] = _torch.fake_maker(self.mode, layout.device)
+        return self._makers[layout.device](_torch.set_lazy_bits(meta, layout.conj, layout.neg))
 
     def materialize(self, value: Any) -> Any:
         return mapped(lambda leaf: self.tensor(leaf) if isinstance(leaf, Layout) else leaf, value)
@@ -64,16 +69,17 @@ class Fakes:
 
     def infer(self, op: Any, args: Any, kwargs: Any) -> Inferred:
         """Run `op` on described arguments. Equal signatures cost one run."""
-        key = op, key_of(args), key_of(kwargs)
-        if key not in self.cache:
+        key = op, key_of(args), key_of(kwargs) if kwargs else None
+        known = self.cache.get(key)
+        if known is None:
             symbolic = is_symbolic((args, kwargs))
             args, kwargs = self.materialize((args, kwargs))
             with self.quietly(), self.running(symbolic):
                 result = op(*args, **kwargs)
             tensors = leaves((args, kwargs), torch.Tensor)
             shared = (i for i, tensor in enumerate(tensors) if share_storage(tensor, result))
-            self.cache[key] = Inferred(described(result), next(shared, None))
-        return self.cache[key]  # type: ignore[no-any-return]
+            known = self.cache[key] = Inferred(described(result), next(shared, None))
+        return known  # type: ignore[no-any-return]
 
 
 def share_storage(a: object, b: object) -> bool:

@@ -18,6 +18,7 @@ from . import _torch
 Int = Any  # An int or a torch.SymInt.
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _UNBACKED_STAND_IN = 7
+_NESTING = (list, tuple, dict, slice)
 
 
 def known(condition: Any) -> bool:
@@ -61,13 +62,15 @@ def key_of(value: Any) -> Hashable:
     kind = type(value)
     if kind is int or kind is Layout or value is None:
         return value
-    if isinstance(value, list | tuple):
+    if kind is float:
+        return kind, repr(value)
+    if isinstance(value, (list, tuple)):
         return tuple([key_of(item) for item in value])
     if isinstance(value, dict):
         return tuple([(name, key_of(item)) for name, item in value.items()])
     if isinstance(value, SYMBOLIC):
         return kind, value.node.expr
-    if isinstance(value, float | complex | bool | slice):
+    if isinstance(value, complex | bool | slice | float):
         return kind, repr(value)
     return value if isinstance(value, Hashable) and not torch.is_tensor(value) else (kind, id(value))
 
@@ -222,30 +225,31 @@ def layout_of(tensor: torch.Tensor) -> Layout:
 
 def mapped(function: Any, value: Any) -> Any:
     """Apply `function` to the leaves of nested lists, tuples and dicts. Faster than a pytree."""
+    if not isinstance(value, _NESTING):
+        return function(value)
     if isinstance(value, list):
         return [mapped(function, item) for item in value]
     if isinstance(value, tuple):
         return tuple([mapped(function, item) for item in value])
     if isinstance(value, dict):
         return {name: mapped(function, item) for name, item in value.items()}
-    if type(value) is slice:
-        return slice(*mapped(function, (value.start, value.stop, value.step)))
-    return function(value)
+    return slice(*mapped(function, (value.start, value.stop, value.step)))
 
 
 def leaves(value: Any, kind: Any) -> list[Any]:
     """The leaves of one type in nested lists, tuples and dicts."""
     if isinstance(value, kind):
         return [value]
+    if not isinstance(value, _NESTING):
+        return []
+    if isinstance(value, slice):
+        value = value.start, value.stop, value.step
     found = []
-    if isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            if isinstance(item, kind):
-                found.append(item)
-            elif isinstance(item, list | tuple | dict):
-                found += leaves(item, kind)
-            elif type(item) is slice:
-                found += leaves((item.start, item.stop, item.step), kind)
+    for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(item, kind):
+            found.append(item)
+        elif isinstance(item, _NESTING):
+            found += leaves(item, kind)
     return found
 
 

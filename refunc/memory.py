@@ -38,6 +38,8 @@ class Memory:
         """The cheapest value with the alias's contents. Its strides may be other than eager's."""
         if self._history is not None:
             self._restore_gradient()
+        if alias is self.storage.base:
+            return self.root.settle(self.stage)
         top, chain = self._climb(alias, self._known)
         if top in self._known:
             return self._descend(top, chain, self._known)

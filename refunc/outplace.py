@@ -24,7 +24,6 @@ _OPTIONS = ("dtype", "layout", "device", "pin_memory")
 _FILLS = {aten.copy_, aten.fill_, aten.zero_, aten._foreach_zero_, aten._foreach_copy_, torch.ops.prims.copy_to}
 # They change autograd or allocator state, which no value can stand for.
 _STATEFUL = ("requires_grad_", "retain_grad", "set_data", "record_stream", "resize_storage_bytes_")
-# With contiguous operands, their fake and real results are both contiguous.
 _PLAIN_OUT = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.cat, aten.stack, aten.cumsum, aten.index_select}
 
 
@@ -186,6 +185,8 @@ def _flag_doubtful_strides(op: OpOverload, call: Value, value: Any, target: Any)
     info = value.info
     if len(info.long_dims) < 2 or not same_shape(info.size, target.info.size):
         return
+    if info.is_contiguous and _is_plain(op, call.target) and all(_is_packed(each) for each in call.inputs):
+        return
     operands = [each for each in call.inputs if type(each.info) is Layout]
     pointwise = torch.Tag.pointwise in call.target.tags
     in_place = not effects.signature(op).outs
@@ -196,10 +197,19 @@ def _flag_doubtful_strides(op: OpOverload, call: Value, value: Any, target: Any)
         alike = (each.info.order == info.order or len(each.info.long_dims) < 2 for each in operands)
         trusted = all(alike) and not any(each.unsure for each in operands)
     else:
-        plain = in_place or not operands or call.target.overloadpacket in _PLAIN_OUT or torch.Tag.reduction in call.target.tags
-        ordered = all(each.info.dense.is_contiguous and not each.unsure for each in operands)
-        trusted = plain and ordered and info.is_contiguous
+        trusted = not operands
     value.unsure = not trusted
+
+
+@functools.cache
+def _is_plain(op: OpOverload, twin: OpOverload) -> bool:
+    """Whether contiguous operands give a contiguous result, on fake and real tensors alike."""
+    tagged = torch.Tag.pointwise in twin.tags or torch.Tag.reduction in twin.tags
+    return tagged or not effects.signature(op).outs or twin.overloadpacket in _PLAIN_OUT
+
+
+def _is_packed(value: Value) -> bool:
+    return type(value.info) is not Layout or (value.info.dense.is_contiguous and not value.unsure)
 
 
 def _by_auto_functionalizing(stage: Stage, op: OpOverload, named: Named) -> Outcome:

@@ -212,7 +212,9 @@ class _Planner:
             visit.targets[target] = self._writable(self.held[target].alias)
         if op is not None and targets:
             visit.in_turn = self._check_hazards(visit, op)
-        self.held[node] = self._results(node, sharing.links(self.scope, node), movable=False)
+        found = sharing.links(self.scope, node)
+        returns_target = type(found) is View and found.same_object
+        self.held[node] = self.held[found.source] if returns_target else self._results(node, found, movable=False)  # type: ignore[union-attr]
         visit.results = _binding(self.held[node])
         for alias in visit.targets.values():
             if alias.storage.doubt:
@@ -230,8 +232,8 @@ class _Planner:
 
     def _check_hazards(self, visit: Visit, op: OpOverload) -> bool:
         node = visit.node
-        seen = [visit.operands[each] for each in leaves((node.args, node.kwargs), Node) if each in visit.operands]
-        storages = [alias.storage for alias in leaves(seen, Alias)]
+        seen = leaves(node.args, Node) + leaves(node.kwargs, Node)
+        storages = [alias.storage for alias in leaves(list(map(visit.operands.get, seen)), Alias)]
         if len(set(storages)) == len(storages) and all(alias.layout.is_dense for alias in visit.targets.values()):
             return False
         named = effects.by_name(op, node.args, node.kwargs)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_aggregate
 
 from .layout import SYMBOLIC, Layout, leaves, mapped
 from .scope import Scope, is_input
@@ -50,8 +51,16 @@ class Value:
         return self.base or self
 
 
+_INPUTS = (Value, *SYMBOLIC)
+
+
+def swapped(arguments: Any, field: str) -> Any:
+    """The arguments, with this field of each Value in its place."""
+    return map_aggregate(arguments, lambda leaf: getattr(leaf, field) if type(leaf) is Value else leaf) if arguments else arguments
+
+
 def infos(arguments: Any) -> Any:
-    return mapped(lambda leaf: leaf.info if type(leaf) is Value else leaf, arguments)
+    return swapped(arguments, "info")
 
 
 def _has_floats(info: Any) -> bool:
@@ -102,15 +111,16 @@ class Stage:
 
     def call(self, target: Any, args: Any, kwargs: Any, info: Any, view_of: Value | None = None) -> Value:
         """Stage a call whose result is known. Arguments may hold Values and raw SymInts."""
-        inputs = leaves((args, kwargs), (Value, *SYMBOLIC))
-        if any(type(each) is not Value for each in inputs):
+        inputs = leaves((*args, kwargs) if kwargs else args, _INPUTS)
+        if set(map(type, inputs)) - {Value}:
             args, kwargs = mapped(self._symbols.resolve, (args, kwargs))
             inputs = leaves((args, kwargs), Value)
         value = Value(info, self.anchor)
         value.target, value.args, value.kwargs, value.inputs = target, tuple(args), kwargs, inputs
         value.origin = self.origin
         for each in inputs:
-            value.anchor = max(value.anchor, each.anchor)
+            if each.anchor > value.anchor:
+                value.anchor = each.anchor
             value.grad |= each.grad
         if view_of is not None:
             value.base, value.unsure = view_of.owner, view_of.unsure

@@ -42,9 +42,14 @@ def own_entries(table: Table | None) -> dict[OpOverload, Entry]:
     return {op: entry for op, entry in _originals(table).items() if not _torch.is_stock_entry(op, entry)}
 
 
-def missed_by_tracers(table: Table | None) -> dict[OpOverload, Entry]:
+def missed_by_tracers(table: Table | None, *, pre_dispatch: bool = False) -> dict[OpOverload, Entry]:
     """The entries that AOTAutograd never calls, as their ops are gone before it consults a table."""
-    return {op: e for op, e in own_entries(table).items() if _torch.can_decompose(op) or effects.signature(op).written}
+
+    def is_missed(op: OpOverload) -> bool:
+        opened = _torch.can_decompose(op) and not (pre_dispatch and _torch.is_preservable(op))
+        return opened or bool(effects.signature(op).written)
+
+    return {op: entry for op, entry in own_entries(table).items() if is_missed(op)}
 
 
 def _originals(table: Table | None) -> dict[OpOverload, Entry]:
@@ -79,8 +84,8 @@ class _FunctionalEntry:
             return NotImplemented
         inputs = leaves((args, kwargs), (torch.Tensor, *SYMBOLIC))
         mode = _torch.active_fake_mode([_torch.bare(each) for each in inputs if torch.is_tensor(each)])
-        # Below functionalization a composite op could bring writes of its own, so there none is kept.
-        above = any(isinstance(each, _torch.FunctionalTensor) for each in inputs)
+        # Opened below functionalization, a composite op could bring writes of its own.
+        above = _torch.tracing_before_dispatch() or any(isinstance(each, _torch.FunctionalTensor) for each in inputs)
         call = described((args, kwargs))
         with _torch.isolated():
             fragment = _repaired(*self.recordings.under(mode, keep_composites=above), self.op, *call)

@@ -49,10 +49,12 @@ def test_pass_contract(each, fn, form):
     x = torch.rand(2, 4, 8)
     graph = form(exported(fn, x))
     before = ops(graph)
+    for node in calls(graph):
+        node.meta["custom"] = {"mine": True}
     result, modified = each(graph)
     assert isinstance(each, PassBase) and isinstance(result, ExportedProgram) == isinstance(graph, ExportedProgram)
     assert modified and ops(result) != before and ops(graph) == before
-    assert all(node.meta.get("nn_module_stack") for node in calls(result) if node.name not in {n.name for n in calls(graph)})
+    assert all(node.meta["custom"] == {"mine": True} for node in calls(result))
     assert_same_call(fn, runnable(result), (x,))
     assert each(result) == PassResult(result, False)
 
@@ -202,8 +204,15 @@ def test_python_level_dropout_goes():
 
 
 def copying_dropout(x):
-    """Symbolic tracing leaves a clone for this."""
-    return F.dropout(x, 0.5, False)
+    return x.clone()
+
+
+def with_dropout_clones(fn, x):
+    """The graph of `fn`, with each clone marked as tracing marks the one that it leaves for a dropout."""
+    graph = trace(fn, x)
+    for node in graph.graph.find_nodes(op="call_function", target=aten.clone.default):
+        node.meta["torch_fn"] = ("dropout_1", "function.dropout")
+    return graph
 
 
 @pytest.mark.parametrize(
@@ -220,7 +229,7 @@ def copying_dropout(x):
     ids=["training", "input as output", "two outputs", "copy is written", "source is written", "strides", "offset"],
 )
 def test_dropout_that_matters_stays(fn):
-    assert not passes.RemoveInferenceDropout()(trace(fn, torch.randn(3, 3), mode="symbolic")).modified
+    assert not passes.RemoveInferenceDropout()(with_dropout_clones(fn, torch.randn(3, 3))).modified
 
 
 def test_clone_of_the_models_own_stays():
@@ -232,9 +241,9 @@ def test_only_one_of_two_returned_dropouts_goes():
         y = x + 1
         return copying_dropout(y), copying_dropout(y)
 
-    result = passes.RemoveInferenceDropout()(graph := trace(fn, torch.ones(2), mode="symbolic")).graph_module
+    result = passes.RemoveInferenceDropout()(with_dropout_clones(fn, torch.ones(2))).graph_module
     assert ops(result) == ["add", "clone"]
-    assert_same_call(graph, result, (torch.ones(2),))
+    assert_same_call(fn, result, (torch.ones(2),))
 
 
 class MakeInPlace(PassBase):
