@@ -10,11 +10,4 @@ from .pipeline import Pipeline
 from .softmax import ReplaceSafeSoftmax
 from .stage import Decompose, Refunctionalize
 
-__all__ = [
-    "Decompose",
-    "DecomposeSDPA",
-    "Pipeline",
-    "Refunctionalize",
-    "RemoveInferenceDropout",
-    "ReplaceSafeSoftmax",
-]
+__all__ = ["Decompose", "DecomposeSDPA", "Pipeline", "Refunctionalize", "RemoveInferenceDropout", "ReplaceSafeSoftmax"]

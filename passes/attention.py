@@ -11,8 +11,8 @@ from torch.fx import Node
 from torch.fx.passes.infra.pass_base import PassResult
 
 from refunc import _torch
-from refunc.decompose import Lowering
 from refunc.layout import same
+from refunc.lowering import Lowering
 
 from .base import GraphPass, on_copy
 
@@ -38,7 +38,9 @@ class DecomposeSDPA(GraphPass):
 def _is_replaceable(node: Node) -> bool:
     op = _torch.aten_op(node.target)
     if op in _RESULTS_COMPUTED:
-        return all(user.op != "output" and (not user.users or user.args[1] < _RESULTS_COMPUTED[op]) for user in node.users)  # type: ignore[operator]
+        return all(
+            user.op != "output" and (not user.users or user.args[1] < _RESULTS_COMPUTED[op]) for user in node.users
+        )  # type: ignore[operator]
     return op is not aten._unsafe_view.default
 
 
@@ -69,7 +71,14 @@ def _scores(query: Tensor, key: Tensor, mask: Tensor | None, scale: Any, diagona
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, diagonal: Any, scale: Any, grouped: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    diagonal: Any,
+    scale: Any,
+    grouped: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the weights and the scores."""
     if grouped:
@@ -91,7 +100,8 @@ def _sdpa(
 
 def _math_kernel(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
-    is_causal: bool = False, dropout_mask: Tensor | None = None, *, scale: float | None = None, enable_gqa: bool = False,
+    is_causal: bool = False, dropout_mask: Tensor | None = None,
+    *, scale: float | None = None, enable_gqa: bool = False,
 ) -> Any:  # fmt: skip
     if dropout_mask is not None:
         return aten._scaled_dot_product_attention_math.default.decompose(

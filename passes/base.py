@@ -8,9 +8,8 @@ from typing import Any
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from refunc import _torch
+from refunc.commit import Renamed
 from refunc.workspace import Workspace
-
-Renamed = dict[str, str]
 
 
 class GraphPass(PassBase):
@@ -20,8 +19,8 @@ class GraphPass(PassBase):
         return super().__call__(graph)  # type: ignore[return-value]
 
 
-def on_copy(graph: Any, edit: Callable[[Workspace], Renamed | None]) -> PassResult:
-    """Run `edit` on a private copy. It returns the new names of replaced nodes, or None for no change."""
+def on_copy(graph: Any, edit: Callable[[Workspace], Renamed]) -> PassResult:
+    """Run `edit` on a private copy."""
     with _torch.isolated():
         space = Workspace(graph)
         renamed = edit(space)

@@ -10,10 +10,11 @@ from torch.fx import Node
 from torch.fx.passes.infra.pass_base import PassResult
 
 from refunc import _torch, effects, scan, sharing, strides, subgraphs
+from refunc.commit import Renamed
 from refunc.scope import Scope
 from refunc.workspace import Workspace
 
-from .base import GraphPass, Renamed, on_copy
+from .base import GraphPass, on_copy
 
 aten = torch.ops.aten
 _STEMS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
@@ -35,8 +36,8 @@ class RemoveInferenceDropout(GraphPass):
         return on_copy(graph, _remove)
 
 
-def _remove(space: Workspace) -> Renamed | None:
-    renamed: Renamed = {}
+def _remove(space: Workspace) -> Renamed:
+    renamed: dict[str, str] = {}
     copies = False
     for module in subgraphs.all_modules(space.module):
         for node in list(module.graph.nodes):
@@ -49,7 +50,7 @@ def _remove(space: Workspace) -> Renamed | None:
     return renamed or None
 
 
-def _bypass(node: Node, source: Node, renamed: Renamed) -> None:
+def _bypass(node: Node, source: Node, renamed: dict[str, str]) -> None:
     node.replace_all_uses_with(source)
     node.graph.erase_node(node)
     renamed.setdefault(node.name, source.name)
@@ -89,14 +90,15 @@ def _came_from_dropout(node: Node) -> bool:
         pending += source.from_node
     if any("dropout" in hint.lower() for hint in hints):
         return True
-    return not (node.meta.get("torch_fn") or node.meta.get("from_node") or node.meta.get("source_fn_stack") or node.kwargs)
+    return not (
+        node.meta.get("torch_fn") or node.meta.get("from_node") or node.meta.get("source_fn_stack") or node.kwargs
+    )
 
 
-def _remove_copies(scope: Scope, renamed: Renamed) -> None:
+def _remove_copies(scope: Scope, renamed: dict[str, str]) -> None:
     found = scan.suspects(scope.module)
-    for node in found.higher_order:
-        for body in map(subgraphs.body_of, subgraphs.flow_of(node).bodies):
-            _remove_copies(sharing.inner_scope(scope, node, body), renamed)
+    for inner in sharing.inner_scopes(scope):
+        _remove_copies(inner, renamed)
 
     def memories(nodes: Any) -> set[Hashable]:
         return {memory for node in nodes for memory in sharing.possible_memories(scope, node)}
@@ -104,14 +106,21 @@ def _remove_copies(scope: Scope, renamed: Renamed) -> None:
     # A final copy into an input comes after every read, so it matters only to what is returned.
     writes = set(found.writes + found.higher_order) - set(scan.write_backs(scope.module))
     targets = [target for write in writes for target in scan.written(scope, write)]
-    targets += [each for node in found.others if effects.looks_like_write(node) or effects.kind_of(node) is effects.Kind.UNKNOWN for each in node.all_input_nodes]
+    targets += [
+        each
+        for node in found.others
+        if effects.looks_like_write(node) or effects.kind_of(node) is effects.Kind.UNKNOWN
+        for each in node.all_input_nodes
+    ]
     written = memories(targets)
     visible = memories([*scope.inputs, *scope.graph.output_node().all_input_nodes])
     merged: dict[Hashable, set[Hashable]] = {}
     removals = []
     for node in filter(_is_dropout_copy, scope.graph.nodes):
         source: Any = node.args[0]
-        copies = [user for user in node.users if user.args[1] == 0] if isinstance(scope.info(node), list | tuple) else [node]
+        copies = (
+            [user for user in node.users if user.args[1] == 0] if isinstance(scope.info(node), list | tuple) else [node]
+        )
         behind = set().union(*(merged.get(memory, {memory}) for memory in memories([source])))
         escapes = any(sharing.escapes(scope, each) for each in copies)
         if written & (behind | memories(copies)) or (escapes and behind & visible):
@@ -129,15 +138,5 @@ def _remove_copies(scope: Scope, renamed: Renamed) -> None:
 def _strides_allow(scope: Scope, copy: Node, source: Node) -> bool:
     actual, expected = scope.info(source), scope.info(copy)
     if actual.same_strides(expected) and actual.bits == expected.bits:
-        counts_from_storage = any(strides.packet_of(user) in strides.STORAGE_READERS for user in _readers(scope, copy))
-        return not counts_from_storage
+        return not strides.has_storage_reader(scope, copy)
     return all(strides.tolerates(scope, user, {copy: actual}) for user in copy.users)
-
-
-def _readers(scope: Scope, node: Node) -> list[Node]:
-    """The users of the node and of its views."""
-    found = list(node.users)
-    for user in found:
-        if sharing.sources(scope, user):
-            found += user.users
-    return found

@@ -47,7 +47,9 @@ class Pipeline(GraphPass):
             try:
                 current, changed = each(current) if isinstance(each, GraphPass) else _run_foreign(each, current)
             except Exception as error:
-                raise PassError(f"{name} failed: {error if isinstance(error, RefuncError) else brief(error)}") from error
+                raise PassError(
+                    f"{name} failed: {error if isinstance(error, RefuncError) else brief(error)}"
+                ) from error
             modified |= changed
             if changed and self._args is not None:
                 try:

@@ -10,10 +10,11 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
 from refunc import _torch, effects, subgraphs
-from refunc.decompose import Lowering
+from refunc.commit import Renamed
+from refunc.lowering import Lowering
 from refunc.workspace import Workspace
 
-from .base import GraphPass, Renamed, on_copy
+from .base import GraphPass, on_copy
 
 aten = torch.ops.aten
 
@@ -32,13 +33,13 @@ def _plain(tensor: torch.Tensor, dim: int, dtype: torch.dtype | None = None) -> 
     return aten._softmax(tensor.to(dtype or tensor.dtype), dim, False)  # type: ignore[no-any-return]
 
 
-def _replace(space: Workspace) -> Renamed | None:
+def _replace(space: Workspace) -> Renamed:
     renamed = Lowering({aten._safe_softmax.default: _plain}).apply_table(space.with_values().scope())
     unguarded = [_remove_guards(module) for module in subgraphs.all_modules(space.module)]
     return unguarded[0] | (renamed or {}) if any(unguarded) else renamed
 
 
-def _remove_guards(module: GraphModule) -> Renamed:
+def _remove_guards(module: GraphModule) -> dict[str, str]:
     renamed = {}
     for node in list(module.graph.nodes):
         if found := _match(node):
@@ -82,7 +83,10 @@ def _match(node: Node) -> tuple[Node, list[Node]] | None:
     same_input = test["self"] in (softmax["self"], *_uncast(softmax["self"]))
     if not same_input or [dim % rank for dim in dims if dim is not None] != [softmax["dim"] % rank]:
         return None
-    if node.meta["val"].dtype != where["other"].meta["val"].dtype or node.meta["val"].shape != where["other"].meta["val"].shape:
+    if (
+        node.meta["val"].dtype != where["other"].meta["val"].dtype
+        or node.meta["val"].shape != where["other"].meta["val"].shape
+    ):
         return None
     return where["other"], [each for each in (*guard, test.get("other")) if isinstance(each, Node)]
 

@@ -133,7 +133,7 @@ def auto_functionalizer(op: OpOverload) -> HigherOrderOperator | None:
 
 
 def higher_order(name: str) -> Any:
-    import torch._higher_order_ops.wrap  # noqa: F401  (defines the region ops)
+    import torch._higher_order_ops.wrap
 
     return getattr(torch.ops.higher_order, name)
 
@@ -158,7 +158,9 @@ def fake_maker(mode: FakeTensorMode, device: torch.device) -> Callable[[torch.Te
     model = FakeTensor(mode, torch.empty(0, device="meta"), device)
 
     def make(meta: torch.Tensor) -> FakeTensor:
-        fake = torch.Tensor._make_subclass(FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=model.fake_device)
+        fake = torch.Tensor._make_subclass(
+            FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=model.fake_device
+        )
         _C._set_throw_on_mutable_data_ptr(fake)
         vars(fake).update(vars(model))
         return fake
@@ -268,7 +270,14 @@ def copy_graph(graph: Graph) -> Graph:
 
 
 def add_node(
-    graph: Graph, name: str, op: str, target: Any, args: Any, kwargs: Any, annotation: Any = None, before: Node | None = None
+    graph: Graph,
+    name: str,
+    op: str,
+    target: Any,
+    args: Any,
+    kwargs: Any,
+    annotation: Any = None,
+    before: Node | None = None,
 ) -> Node:
     """`Graph.create_node` under exactly this name, without its costly scan of the arguments."""
     node = Node(graph, name, op, target, args, kwargs, annotation)

@@ -12,8 +12,9 @@ from torch.fx import GraphModule, Node
 
 from . import _torch, scan, sharing, subgraphs
 from .alias import Region, alias_graph, regions
-from .decompose import Lowering
 from .errors import SourceLine, op_name, source_line
+from .expand import expand
+from .lowering import Lowering
 from .scope import Scope
 from .workspace import Workspace, module_of
 
@@ -44,7 +45,9 @@ class Analysis:
         rows = [("write", "op", "storage", "through", "source")]
         for write in self.writes:
             through = " > ".join(view.name for view in write.path) or "-"
-            rows.append((write.node.name, op_name(write.node.target), write.base.name, through, str(write.source or "-")))
+            rows.append(
+                (write.node.name, op_name(write.node.target), write.base.name, through, str(write.source or "-"))
+            )
         widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         return "\n".join([*lines, f"{counted(len(self.writes), 'write')} in {counted(len(self.regions), 'region')}"])
@@ -69,7 +72,7 @@ def analyze(graph: GraphModule | ExportedProgram, example_inputs: Any = None) ->
         space = tagged_copy(graph, example_inputs)
         if any(each.writes or each.others for each in map(scan.suspects, subgraphs.all_modules(module))):
             scope = space.with_values().scope()
-            Lowering({}, keep_composites=True).expand(scope)
+            expand(Lowering({}, keep_composites=True), scope)
             for inner, nodes in _writes_by_scope(scope.renewed(), space.program is None):
                 aliases = alias_graph(inner, nodes)
                 writes += [write for node in nodes if not subgraphs.name_of(node) for write in _describe(inner, node)]
@@ -99,9 +102,8 @@ def _writes_by_scope(scope: Scope, copies_back: bool) -> Iterator[tuple[Scope, l
     nodes = found.writes + [node for node in found.higher_order if scan.written_operands(scope, node)]
     if len(nodes) > (len(scan.write_backs(scope.module)) if copies_back else 0):
         yield scope, sorted(nodes, key=scope.position.__getitem__)
-    for node in found.higher_order:
-        for body in map(subgraphs.body_of, subgraphs.flow_of(node).bodies):
-            yield from _writes_by_scope(sharing.inner_scope(scope, node, body), copies_back=False)
+    for inner in sharing.inner_scopes(scope):
+        yield from _writes_by_scope(inner, copies_back=False)
 
 
 def _describe(scope: Scope, node: Node) -> Iterator[Write]:

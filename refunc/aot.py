@@ -15,7 +15,7 @@ from . import _torch, effects, scan, subgraphs, tables, values
 from .api import functionalize, is_plainly_functional, run_stage
 from .capture import Prepared
 from .entries import Table, read_table
-from .errors import InputError
+from .errors import InputError, UnsupportedWriteError
 from .layout import layout_of, leaves
 from .modes import Mode
 
@@ -52,7 +52,7 @@ def aot_export_module(
         prepared = Prepared(mod, early, options, must_capture=pre_dispatch, joint=trace_joint)
         if dynamic_shapes is None and isinstance(mod, GraphModule) and _torch.active_fake_mode(flat) is None:
             dynamic_shapes = any(not layout_of(each).static for each in _input_values(mod))
-    return _torch.stock_aot_export_module(  # type: ignore[no-any-return]
+    return _stock_export(
         prepared,
         args,
         decompositions=None if decompositions is None else tables.for_stock_tracer(decompositions),
@@ -64,13 +64,27 @@ def aot_export_module(
     )
 
 
+def _stock_export(*args: Any, **kwargs: Any) -> tuple[GraphModule, Any]:
+    try:
+        return _torch.stock_aot_export_module(*args, **kwargs)  # type: ignore[no-any-return]
+    except RuntimeError as error:
+        if "aliased inputs that are mutated" not in str(error):
+            raise
+        raise UnsupportedWriteError(
+            "the model writes to inputs or buffers that share storage, which aot_export_module's signature "
+            "cannot describe. Use refunc.export, or pass one tensor and take the views inside the model."
+        ) from error
+
+
 def _input_values(module: GraphModule) -> list[torch.Tensor]:
     return leaves([slot.meta.get("val") for slot in module.graph.find_nodes(op="placeholder")], torch.Tensor)
 
 
 def _traced_for(module: GraphModule, args: tuple[Any, ...], dynamic_shapes: bool | None) -> bool:
     """Whether the graph's fake values describe this call, so that it need not be traced again."""
-    if values.lacks_values(module) or (dynamic_shapes and all(layout_of(each).static for each in _input_values(module))):
+    if values.lacks_values(module) or (
+        dynamic_shapes and all(layout_of(each).static for each in _input_values(module))
+    ):
         return False
     try:
         values.check_fit(values.bind_inputs(module, args))
@@ -97,7 +111,9 @@ def backend(compiler: Callable[..., Any], *, decompositions: Table | None = None
             mode = Mode(grad=torch.is_grad_enabled())
             for device in ("cpu", "cuda"):
                 mode = mode.with_autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-            run_stage(module, None, early, inplace=True, mode=mode, look_inside=True, keep_composites=True, live_trace=True)
+            run_stage(
+                module, None, early, inplace=True, mode=mode, look_inside=True, keep_composites=True, live_trace=True
+            )
         return _torch.aot_backend(compile_functional, tables.for_stock_tracer(decompositions))(module, example_inputs)
 
     return refunc_backend

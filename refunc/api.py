@@ -9,9 +9,9 @@ from torch.fx import GraphModule
 
 from . import _torch, edge, outplace, scan, values
 from .boundary import Exit
-from .decompose import Lowering
 from .entries import Table, read_table
-from .modes import Mode
+from .lowering import Lowering
+from .modes import DEFAULT_MODE, Mode
 from .rewrite import remove_writes
 from .scope import Scope
 from .workspace import Graph, Workspace, module_of
@@ -42,7 +42,7 @@ def run_stage(
     table: dict[Any, Any],
     *,
     inplace: bool = False,
-    mode: Mode = Mode(),  # noqa: B008
+    mode: Mode = DEFAULT_MODE,
     **options: Any,
 ) -> Outcome:
     """`functionalize`, which also says whether anything changed. `options` are those of `Lowering`."""
@@ -64,7 +64,9 @@ def run_stage(
             return Outcome(space.result(functional=True, inplace=inplace), False)
         options.setdefault("keep_composites", is_program or _is_high_level(module, table))
         report = Lowering(table, **options).run(space.with_values().scope(), space.exit, space.watched)
-        return Outcome(space.result(report.returned, report.renamed, functional=True, inplace=inplace), report.changed)
+        return Outcome(
+            space.result(report.returned, report.renamed, functional=True, inplace=inplace), report.renamed is not None
+        )
 
 
 def is_plainly_functional(graph: Any) -> bool:

@@ -30,7 +30,9 @@ class _MustCapture(BaseException):
 
 
 class Prepared(torch.nn.Module):
-    def __init__(self, mod: torch.nn.Module, table: dict[Any, Any], options: dict[str, Any], *, must_capture: bool, joint: bool) -> None:
+    def __init__(
+        self, mod: torch.nn.Module, table: dict[Any, Any], options: dict[str, Any], *, must_capture: bool, joint: bool
+    ) -> None:
         super().__init__()
         _torch.share_state(self, mod)
         # Held in a function, so that the model does not become a child with a prefix of its own.
@@ -41,7 +43,9 @@ class Prepared(torch.nn.Module):
 
 
 class _Runner:
-    def __init__(self, mod: torch.nn.Module, table: dict[Any, Any], options: dict[str, Any], must_capture: bool, joint: bool) -> None:
+    def __init__(
+        self, mod: torch.nn.Module, table: dict[Any, Any], options: dict[str, Any], must_capture: bool, joint: bool
+    ) -> None:
         self.mod, self.table, self.options, self.joint = mod, table, options, joint
         self.entries = tables.functional_decompositions(table)
         self.undecided = True
@@ -50,7 +54,9 @@ class _Runner:
         self.out_spec: Any = None
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
-        state = dict(self.mod.named_parameters(remove_duplicate=False)) | dict(self.mod.named_buffers(remove_duplicate=False))
+        state = dict(self.mod.named_parameters(remove_duplicate=False)) | dict(
+            self.mod.named_buffers(remove_duplicate=False)
+        )
         flat, in_spec = pytree.tree_flatten((state, args, kwargs))
         if self.undecided:
             self.undecided = False
@@ -84,8 +90,12 @@ class _Runner:
         def model(*inputs: Any) -> Any:
             nonlocal custom_backward
             supply = iter(inputs)
-            state, args, kwargs = pytree.tree_unflatten([next(supply) if _is_traced(each) else each for each in flat], in_spec)
-            outputs, self.out_spec = pytree.tree_flatten(torch.func.functional_call(self.mod, state, args, kwargs, tie_weights=False))
+            state, args, kwargs = pytree.tree_unflatten(
+                [next(supply) if _is_traced(each) else each for each in flat], in_spec
+            )
+            outputs, self.out_spec = pytree.tree_flatten(
+                torch.func.functional_call(self.mod, state, args, kwargs, tie_weights=False)
+            )
             custom_backward = self.joint and _has_custom_backward(outputs)
             return outputs
 
@@ -133,8 +143,17 @@ def _refuse_unless_plain(scope: Scope) -> None:
     for visit in plan.visits:
         for alias in map(visit.operands.__getitem__, visit.targets):
             op: Any = _torch.aten_op(visit.node.target)
-            steps = all(isinstance(each.step, Select | Slice | Permute | Reshape | None) and not each.absolute for each in alias.path())
-            if op is None or not steps or not alias.storage.base.layout.is_contiguous or effects.is_random(op) or effects.signature(op).outs:
+            steps = all(
+                isinstance(each.step, Select | Slice | Permute | Reshape | None) and not each.absolute
+                for each in alias.path()
+            )
+            if (
+                op is None
+                or not steps
+                or not alias.storage.base.layout.is_contiguous
+                or effects.is_random(op)
+                or effects.signature(op).outs
+            ):
                 raise refusal(
                     visit.node,
                     "The model has a custom autograd.Function, so a joint graph must leave this write to torch, "

@@ -47,7 +47,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="refunc", description="Find and remove writes in exported PyTorch programs.", epilog=_TRUST)
+    parser = argparse.ArgumentParser(
+        prog="refunc", description="Find and remove writes in exported PyTorch programs.", epilog=_TRUST
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def on_file(name: str, run: Any, summary: str, output: str | None = None) -> argparse.ArgumentParser:
@@ -57,15 +59,27 @@ def _parser() -> argparse.ArgumentParser:
         if output:
             command.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help=output)
         command.add_argument(
-            "--import", dest="modules", action="append", default=[], metavar="MODULE", help="import this module first, for its custom ops"
+            "--import",
+            dest="modules",
+            action="append",
+            default=[],
+            metavar="MODULE",
+            help="import this module first, for its custom ops",
         )
         return command
 
     check = on_file("check", _check, "list the writes; exit 0 if there are none, 1 if there are, 2 on bad input")
     check.add_argument("--json", action="store_true", help="print JSON")
-    on_file("fix", _fix, "remove the writes, and check the result on the saved example inputs", "the new .pt2 file; may be IN")
+    on_file(
+        "fix",
+        _fix,
+        "remove the writes, and check the result on the saved example inputs",
+        "the new .pt2 file; may be IN",
+    )
     on_file("explain", _explain, "write one offline page that shows each region before and after", "the HTML file")
-    commands.add_parser("demo", help="show the problem and the fix on a small attention block").set_defaults(run=lambda _: run_demo())
+    commands.add_parser("demo", help="show the problem and the fix on a small attention block").set_defaults(
+        run=lambda _: run_demo()
+    )
     return parser
 
 
@@ -151,7 +165,9 @@ def _fix(options: argparse.Namespace) -> int:
 
 def _has_data(program: ExportedProgram) -> bool:
     tensors = leaves([program.example_inputs, program.state_dict], torch.Tensor)
-    return program.example_inputs is not None and not any(each.is_meta or isinstance(each, FakeTensor) for each in tensors)
+    return program.example_inputs is not None and not any(
+        each.is_meta or isinstance(each, FakeTensor) for each in tensors
+    )
 
 
 def _save(program: ExportedProgram, file: Any) -> None:

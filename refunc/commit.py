@@ -19,6 +19,16 @@ _NOT_PROVENANCE = frozenset(
 )
 
 
+# The new name of each node that an edit replaced, or None if there was no edit.
+Renamed = dict[str, str] | None
+
+
+def composed(first: Renamed, second: Renamed) -> Renamed:
+    if first is None or second is None:
+        return second if first is None else first
+    return second | {old: second.get(new, new) for old, new in first.items()}
+
+
 def commit(stage: Stage) -> dict[str, str]:
     """Edit the graph, without generating code. Returns the new name of each replaced node."""
     nodes = list(stage.scope.position)
@@ -79,7 +89,9 @@ def _create(stage: Stage, value: Value, following: Node) -> Node:
             node = _without_autocast(stage, value, device) if device else _fetch(stage, value.args[0])
     else:
         args, kwargs = _nodes(value.args), _nodes(value.kwargs)
-        node = _torch.add_node(graph, _torch.unused_name(graph, target), "call_function", target, args, kwargs, before=following)
+        node = _torch.add_node(
+            graph, _torch.unused_name(graph, target), "call_function", target, args, kwargs, before=following
+        )
     _describe(stage, value, node)
     return node
 

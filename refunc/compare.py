@@ -64,7 +64,13 @@ def compare(
     # State that only one side has must not move.
     before = _state_of(candidate) | _state_of(reference)
     for name, value in before.items():
-        _check(f"buffer `{name}` after the call", actual.state.get(name, value), expected.state.get(name, value), rtol, atol)
+        _check(
+            f"buffer `{name}` after the call",
+            actual.state.get(name, value),
+            expected.state.get(name, value),
+            rtol,
+            atol,
+        )
 
 
 def _callable(program: Any) -> Any:
@@ -123,7 +129,9 @@ def _seeded() -> Iterator[None]:
         yield
 
 
-def _check(what: str, actual: Any, expected: Any, rtol: float | None, atol: float | None, *, strides: bool = False) -> None:
+def _check(
+    what: str, actual: Any, expected: Any, rtol: float | None, atol: float | None, *, strides: bool = False
+) -> None:
     if not isinstance(actual, torch.Tensor | float) or not isinstance(expected, torch.Tensor | float):
         if type(actual) is not type(expected) or actual != expected:
             raise MismatchError(f"{what} differs: {actual!r}, where the reference has {expected!r}")
@@ -132,9 +140,18 @@ def _check(what: str, actual: Any, expected: Any, rtol: float | None, atol: floa
     default_rtol, default_atol = _TOLERANCES.get(dtype, (0, 0))
     try:
         torch.testing.assert_close(
-            actual, expected, rtol=default_rtol if rtol is None else rtol, atol=default_atol if atol is None else atol, equal_nan=True
+            actual,
+            expected,
+            rtol=default_rtol if rtol is None else rtol,
+            atol=default_atol if atol is None else atol,
+            equal_nan=True,
         )
     except (AssertionError, TypeError) as error:
         raise MismatchError(f"{what} differs: {' '.join(str(error).split())}") from None
-    if strides and torch.is_tensor(actual) and torch.is_tensor(expected) and not layout_of(expected).same_strides(layout_of(actual)):
+    if (
+        strides
+        and torch.is_tensor(actual)
+        and torch.is_tensor(expected)
+        and not layout_of(expected).same_strides(layout_of(actual))
+    ):
         raise MismatchError(f"{what} has the strides {actual.stride()}, where the reference has {expected.stride()}")

@@ -66,7 +66,9 @@ def _call(stage: Stage, node: Node, target: Any, args: Any, bodies: dict[Node, G
     for reference, body in bodies.items():
         body.recompile()
         namesakes = module.graph.find_nodes(op="get_attr")
-        if sum(len(each.users) for each in namesakes if each.target == reference.target) == 1 and "." not in str(reference.target):
+        if sum(len(each.users) for each in namesakes if each.target == reference.target) == 1 and "." not in str(
+            reference.target
+        ):
             setattr(module, str(reference.target), body)  # Subgraphs are rewritten only in a private copy.
         else:
             fetched[stage.existing(reference)] = stage.attribute(body, body, str(reference.target).replace(".", "_"))
@@ -74,14 +76,16 @@ def _call(stage: Stage, node: Node, target: Any, args: Any, bodies: dict[Node, G
     args = [fetched.get(each, each) if type(each) is Value else each for each in args]
     if subgraphs.name_of(node) == "invoke_subgraph":  # Compilers cache a subgraph under this name.
         args[1] = f"{args[1]}_{node.name}"
-    call = stage.call(target, args, {}, tuple(info))
+    call = stage.call(target, args, {k: v for k, v in node.kwargs.items() if k != "mutated_arg_indices"}, tuple(info))
     call.live = True
     if bindings := node.meta.get("unbacked_bindings"):
         stage.introduce(call, bindings)
     return call
 
 
-def _loop(stage: Stage, node: Node, flow: Flow, args: Any, bodies: dict[Node, GraphModule], results: list[Any]) -> Outcome:
+def _loop(
+    stage: Stage, node: Node, flow: Flow, args: Any, bodies: dict[Node, GraphModule], results: list[Any]
+) -> Outcome:
     """A written shared operand is carried, and a written mapped one is stacked.
 
     A written carried operand is changed by the first turn alone, so a flag and a snapshot are carried.
@@ -118,7 +122,9 @@ def _loop(stage: Stage, node: Node, flow: Flow, args: Any, bodies: dict[Node, Gr
     info = [*results[: flow.carried], *(each.info.dense for each in extras), *results[flow.carried :]]
     info += [operands[index].info.contiguous for index in stacked]
     call = _call(stage, node, target, [*args[: len(flow.bodies)], *groups], bodies, info)
-    places = dict(zip([*promoted, *snapshots], range(flow.carried, len(info)))) | dict(zip(stacked[::-1], range(len(info))[::-1]))
+    places = dict(zip([*promoted, *snapshots], range(flow.carried, len(info)))) | dict(
+        zip(stacked[::-1], range(len(info))[::-1])
+    )
     return Outcome(
         {index: stage.item(call, places[index]) for index in written},
         [stage.item(call, index if index < flow.carried else index + len(extras)) for index in range(len(results))],
@@ -126,7 +132,11 @@ def _loop(stage: Stage, node: Node, flow: Flow, args: Any, bodies: dict[Node, Gr
 
 
 def _check_loop(scope: Scope, node: Node, flow: Flow, written: Sequence[int]) -> None:
-    tensors = {i: each for i, each in enumerate(flow.operands) if isinstance(each, Node) and isinstance(scope.info(each), Layout)}
+    tensors = {
+        i: each
+        for i, each in enumerate(flow.operands)
+        if isinstance(each, Node) and isinstance(scope.info(each), Layout)
+    }
     memories = {index: sharing.possible_memories(scope, each) for index, each in tensors.items()}
     for index in written:
         for other in memories.keys() - {index}:
@@ -134,10 +144,14 @@ def _check_loop(scope: Scope, node: Node, flow: Flow, written: Sequence[int]) ->
                 raise Unsupported("Its body writes to an operand that shares storage with another one. Pass a clone.")
 
 
-def _carry_more(stage: Stage, body: GraphModule, carried: int, promoted: Sequence[int], infos: Sequence[Layout]) -> list[Node]:
+def _carry_more(
+    stage: Stage, body: GraphModule, carried: int, promoted: Sequence[int], infos: Sequence[Layout]
+) -> list[Node]:
     """Move and add placeholders, so that they follow the carried ones. Returns those added."""
     slots = body.graph.find_nodes(op="placeholder")
-    after = next(node for node in body.graph.nodes if node not in slots[:carried] and node not in [slots[i] for i in promoted])
+    after = next(
+        node for node in body.graph.nodes if node not in slots[:carried] and node not in [slots[i] for i in promoted]
+    )
     for index in promoted:
         after.prepend(slots[index])
     added = []

@@ -20,14 +20,21 @@ def drawing(nodes: Sequence[Node], roles: Mapping[Node, str], title: str) -> str
     hidden = max(0, len(nodes) - _MOST_ROWS)
     rows: list[Node | None] = [*nodes[: _MOST_ROWS - 6], None, *nodes[-6:]] if hidden else list(nodes)
     middle = {node: index * _ROW + _BOX // 2 + 2 for index, node in enumerate(rows)}
-    parts = [_arc(middle[source], middle[node]) for node in rows if node for source in node.all_input_nodes if source in middle]
+    parts = [
+        _arc(middle[source], middle[node])
+        for node in rows
+        if node
+        for source in node.all_input_nodes
+        if source in middle
+    ]
     for index, node in enumerate(rows):
         top = index * _ROW + 2
         if node is None:
             parts.append(f'<text class="detail" x="{_MARGIN + 10}" y="{top + 24}">… {hidden:,} more nodes …</text>')
         else:
             parts.append(_box(node, roles[node], top))
-    return f'<svg viewBox="0 0 {_WIDTH} {len(rows) * _ROW}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
+    frame = f"0 0 {_WIDTH} {len(rows) * _ROW}"
+    return f'<svg viewBox="{frame}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
 
 
 def _arc(start: int, end: int) -> str:

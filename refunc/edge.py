@@ -9,10 +9,11 @@ import torch
 from torch.fx import GraphModule, Node
 
 from . import _torch, effects, subgraphs
-from .decompose import Lowering
+from .commit import Renamed
 from .entries import read_table
 from .fakes import Fakes
 from .layout import layout_of
+from .lowering import Lowering
 from .scope import Scope
 
 aten = torch.ops.aten
@@ -25,18 +26,26 @@ def is_edge(module: GraphModule) -> bool:
     return any(type(node.target).__name__ == "EdgeOpOverload" for node in nodes)
 
 
-def restore_dialect(scope: Scope) -> dict[str, str]:
-    """Turn ATen ops, which the dialect rejects, into edge ops. Returns the new names of replaced nodes."""
+def restore_dialect(scope: Scope) -> Renamed:
+    """Turn ATen ops, which the dialect rejects, into edge ops."""
     from executorch.exir.dialects._ops import ops
 
     def is_aten(node: Node) -> bool:
         return isinstance(node.target, _torch.OpOverload) and node.target.namespace == "aten"
 
-    table = {op: entry for op, entry in read_table(torch.export.default_decompositions()).items() if torch.Tag.core not in op.tags}
-    renamed = Lowering(table, only=is_aten).decompose(scope)
+    table = {
+        op: entry
+        for op, entry in read_table(torch.export.default_decompositions()).items()
+        if torch.Tag.core not in op.tags
+    }
+    renamed = Lowering(table, only=is_aten).apply_table(scope)
     for node in (node for each in subgraphs.all_modules(scope.module) for node in each.graph.nodes):
         op: Any = node.target
-        if not is_aten(node) or effects.signature(op).written or not torch.is_tensor(_torch.pytree.tree_leaves(node.meta["val"])[0]):
+        if (
+            not is_aten(node)
+            or effects.signature(op).written
+            or not torch.is_tensor(_torch.pytree.tree_leaves(node.meta["val"])[0])
+        ):
             continue
         _wrap_numbers(node, ops.edge.aten.full.default, scope.fakes)
         name, overload = op.overloadpacket.__name__, op.__name__.partition(".")[2]
@@ -46,7 +55,7 @@ def restore_dialect(scope: Scope) -> dict[str, str]:
             _use_dim_order(node, ops.edge.dim_order_ops)
         else:
             node.target = getattr(getattr(ops.edge.aten, name), overload)
-    return renamed or {}
+    return renamed
 
 
 def _wrap_numbers(node: Node, full: Any, fakes: Fakes) -> None:

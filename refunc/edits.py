@@ -56,7 +56,9 @@ class Cell:
         return [cell for _, _, cell in self.ranges[first:last]]
 
     def _comparable(self, step: Any) -> bool:
-        return bool(self.ranges) and getattr(step, "bounds", None) is not None and step.dim == self.ranges[0][2].step.dim
+        return (
+            bool(self.ranges) and getattr(step, "bounds", None) is not None and step.dim == self.ranges[0][2].step.dim
+        )
 
     def forget_within(self, step: Any) -> None:
         """Drop the edits that an overwrite of this view makes pointless."""

@@ -42,7 +42,7 @@ _UPDATING_OPERATORS = {
     )
 }  # fmt: skip
 _PURE_BUILTINS = {getattr, len, round, abs, min, max, int, float, bool, divmod, pow, slice, tuple, list}
-_PURE_TORCH_MODULES = ("torch.fx.experimental.sym", "torch._functorch.predispatch")
+_TRANSFORMS = ("torch._functorch.predispatch", "torch._C._functorch")
 
 
 class Kind(enum.Enum):
@@ -121,6 +121,10 @@ def is_random(op: OpOverload) -> bool:
     return signature(op).random
 
 
+def is_transform(target: Any) -> bool:
+    return str(getattr(target, "__module__", "")).startswith(_TRANSFORMS)
+
+
 def kind_of(node: Node) -> Kind:
     if node.op == "call_function":
         return _kind_of_function(node.target)
@@ -143,7 +147,7 @@ def _kind_of_function(target: Any) -> Kind:
         return Kind.TRACEABLE
     module = getattr(target, "__module__", None) or getattr(getattr(target, "__objclass__", None), "__module__", "")
     name = getattr(target, "__name__", "")
-    if target in _PURE_BUILTINS or target in SWITCHES or module.startswith(_PURE_TORCH_MODULES):
+    if target in _PURE_BUILTINS or target in SWITCHES or module.startswith(("torch.fx.experimental.sym", *_TRANSFORMS)):
         return Kind.PURE
     if module in ("_operator", "math") and name not in ("delitem", "call"):
         return Kind.PURE

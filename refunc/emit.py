@@ -26,7 +26,9 @@ def view_layout(scope: Scope, op: Any, parent: Layout, *args: Any) -> Layout | N
             meta = torch.empty(parent.offset + parent.span, dtype=parent.dtype, device="meta")
             meta = meta.as_strided(parent.size, parent.stride, parent.offset)
             view = described(op(meta.conj() if parent.conj else meta, *args))
-            return layout(view.size, view.stride, view.offset, view.dtype, parent.device, view.conj, view.neg ^ parent.neg)
+            return layout(
+                view.size, view.stride, view.offset, view.dtype, parent.device, view.conj, view.neg ^ parent.neg
+            )
         return scope.fakes.infer(op, (parent, *args), {}).result  # type: ignore[no-any-return]
     except (RuntimeError, ValueError):
         return None

@@ -11,7 +11,9 @@ from . import _torch, effects
 from ._torch import OpOverload
 from .errors import DecompositionError, InputError, Unsupported
 from .fakes import share_storage
-from .layout import Layout, described, leaves, same_shape
+from .fragments import Fragment
+from .layout import Layout, described, layout_of, leaves, mapped, same_shape
+from .overlap import overlaps_itself
 
 Entry = Callable[..., Any]
 Table = Mapping[Any, Entry]
@@ -55,7 +57,7 @@ def as_write(op: OpOverload, entry: Entry) -> Entry:
         for index, name in enumerate(spec.returns):
             if name is not None:
                 if torch.is_tensor(results[index]) and not share_storage(results[index], named[name]):
-                    check_result(described(results[index]), described(named[name]))
+                    _check_result(described(results[index]), described(named[name]))
                     named[name].copy_(results[index])
                 results[index] = named[name]
         return results[0] if len(results) == 1 else tuple(results)
@@ -63,14 +65,30 @@ def as_write(op: OpOverload, entry: Entry) -> Entry:
     return writing
 
 
-def check_result(actual: Any, expected: Any, used: Container[int] | None = None, *, any_size: bool = False) -> None:
-    """Refuse a described result that cannot stand for the op's. `used` limits which results count."""
+def on_dense_arguments(entry: Entry) -> Entry:
+    """The entry, on copies of the arguments whose elements repeat."""
+
+    def spread(leaf: Any) -> Any:
+        return leaf.clone() if torch.is_tensor(leaf) and overlaps_itself(layout_of(leaf)) else leaf
+
+    return lambda *args, **kwargs: entry(*mapped(spread, args), **mapped(spread, kwargs))
+
+
+def check(op: OpOverload, entry: Entry, fragment: Fragment, expected: Any, used: Container[Any] | None) -> None:
+    """Refuse an entry whose result cannot stand for the op's. `used` limits which of several results count."""
+    try:
+        _check_result(fragment.result, expected, used, any_size=fragment.data_dependent)
+    except Unsupported as reason:
+        raise failure(op, entry, reason) from None
+
+
+def _check_result(actual: Any, expected: Any, used: Container[int] | None = None, *, any_size: bool = False) -> None:
     if isinstance(expected, list | tuple):
         if not isinstance(actual, list | tuple) or len(actual) != len(expected):
             raise Unsupported(f"It returns {_summary(actual)}, but the op returns {len(expected)} results.")
         for index, pair in enumerate(zip(actual, expected)):
             if used is None or index in used:
-                check_result(*pair, any_size=any_size)
+                _check_result(*pair, any_size=any_size)
     elif isinstance(expected, Layout):
         if not isinstance(actual, Layout):
             raise Unsupported(f"It returns {_summary(actual)}, but the op returns a tensor.")
@@ -78,7 +96,9 @@ def check_result(actual: Any, expected: Any, used: Container[int] | None = None,
             raise Unsupported(f"It returns the shape {list(actual.size)}, but the op gives {list(expected.size)}.")
         for field in ("dtype", "device"):
             if getattr(actual, field) != getattr(expected, field):
-                raise Unsupported(f"It returns the {field} {getattr(actual, field)}, but the op gives {getattr(expected, field)}.")
+                raise Unsupported(
+                    f"It returns the {field} {getattr(actual, field)}, but the op gives {getattr(expected, field)}."
+                )
 
 
 def _summary(result: Any) -> str:

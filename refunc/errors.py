@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch.fx import Node
@@ -82,6 +84,17 @@ def located(node: Node) -> str:
 
 def refusal(node: Node, reason: object) -> UnsupportedWriteError:
     return UnsupportedWriteError(f"cannot functionalize {located(node)}\n  {reason}")
+
+
+@contextlib.contextmanager
+def blaming(node: Node) -> Iterator[None]:
+    """Name the node in a refusal, or in an entry's failure, that comes from within."""
+    try:
+        yield
+    except Unsupported as reason:
+        raise refusal(node, reason) from reason.__cause__
+    except DecompositionError as error:
+        raise DecompositionError(f"{error}\n  at {located(node)}") from error.__cause__
 
 
 def brief(error: BaseException) -> str:

@@ -72,7 +72,11 @@ def _plain_tensors_restored(mod: torch.nn.Module) -> Iterator[set[Any]]:
         with contextlib.suppress(TypeError, ValueError):
             closure = inspect.getclosurevars(module.forward)
             reachable += [dict(closure.nonlocals), dict(closure.globals)]
-    reachable += [vars(each) for each in reachable if hasattr(each, "__dict__") and not callable(each) and not inspect.ismodule(each)]
+    reachable += [
+        vars(each)
+        for each in reachable
+        if hasattr(each, "__dict__") and not callable(each) and not inspect.ismodule(each)
+    ]
     tensors = [each for each in leaves(reachable, torch.Tensor) if each.layout is torch.strided and not each.is_meta]
     saved = {Placement.of(each).memory: (each.untyped_storage(), each.untyped_storage().clone()) for each in tensors}
     try:
@@ -85,5 +89,3 @@ def _plain_tensors_restored(mod: torch.nn.Module) -> Iterator[set[Any]]:
 
 def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-
-

@@ -72,7 +72,9 @@ def _deserialize(file: IO[bytes]) -> ExportedProgram:
     except Exception as error:
         cause = (*causes.errors, error)[0]
         if unknown := _UNKNOWN_OP.search(f"{cause} {cause.__cause__}"):
-            raise InputError(f"it calls the unknown op {unknown[1].rstrip('.')}; name the module that defines it with --import") from error
+            raise InputError(
+                f"it calls the unknown op {unknown[1].rstrip('.')}; name the module that defines it with --import"
+            ) from error
         raise InputError(f"torch cannot load it ({brief(cause)})") from error
     finally:
         logger.handlers, logger.propagate = saved

@@ -12,9 +12,10 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from . import _torch, record, sharing
-from .commit import commit
-from .layout import SYMBOLIC, Layout, described, leaves, mapped
+from . import _torch, emit, record, sharing
+from .commit import Renamed, commit
+from .layout import SYMBOLIC, Layout, described, leaves, mapped, same, same_shape
+from .overlap import overlaps_itself
 from .record import VARIABLE, Recording
 from .scope import Scope
 from .stage import Stage, Value
@@ -33,7 +34,8 @@ class Fragment:
     shape: Any  # How the graph's flat outputs are nested in the result.
 
     @classmethod
-    def of(cls, recording: Recording) -> Fragment:
+    def of(cls, recording: Recording, like: Any = None) -> Fragment:
+        """The recorded calls as a graph, whose results get the layouts in `like`."""
         stage = recording.stage
         flat: list[Any] = []
 
@@ -43,7 +45,7 @@ class Fragment:
             flat.append(leaf)
             return _Output(len(flat) - 1)
 
-        shape = mapped(slot, recording.result)
+        shape = mapped(slot, _laid_out(stage, recording.result, like))
         stage.rewire(stage.scope.graph.output_node(), (tuple(flat),), {})
         commit(stage)
         return cls(stage.scope.renewed(), shape)
@@ -70,14 +72,20 @@ class Fragment:
         for node in self.scope.graph.nodes:
             link = next(iter(leaves(sharing.links(self.scope, node), sharing.View)), None)
             op = _torch.aten_op(node.target)
-            needed = record.must_run(op, node.args, node.kwargs) if op else isinstance(node.target, _torch.HigherOrderOperator)
+            needed = (
+                record.must_run(op, node.args, node.kwargs)
+                if op
+                else isinstance(node.target, _torch.HigherOrderOperator)
+            )
             steps.append((node, link and link.source, needed))
         return steps
 
     def inline(self, stage: Stage, inputs: Sequence[Value]) -> Any:
         values = dict(zip(self.scope.graph.find_nodes(op="placeholder"), inputs))
         for node, viewed, needed in self._steps:
-            args, kwargs = mapped(lambda leaf: values[leaf] if isinstance(leaf, Node) else leaf, (node.args, node.kwargs))
+            args, kwargs = mapped(
+                lambda leaf: values[leaf] if isinstance(leaf, Node) else leaf, (node.args, node.kwargs)
+            )
             if node.op == "get_attr":
                 values[node] = stage.attribute(self.scope.attribute(node), self.scope.info(node), "_constant")
             elif node.target is operator.getitem:
@@ -107,6 +115,19 @@ class Fragment:
         return self._nested(args[0])
 
 
+def _laid_out(stage: Stage, value: Any, wanted: Any) -> Any:
+    if isinstance(value, list | tuple) and isinstance(wanted, list | tuple) and len(value) == len(wanted):
+        return type(value)(_laid_out(stage, *pair) for pair in zip(value, wanted))
+    if type(value) is not Value or not isinstance(wanted, Layout) or wanted.opaque is not None:
+        return value
+    if not isinstance(value.info, Layout) or not same_shape(value.info.size, wanted.size):
+        return value
+    if not value.info.same_strides(wanted):
+        return emit.restride(stage, value, wanted.contiguous if overlaps_itself(wanted) else wanted.dense)
+    misplaced = wanted.is_dense and same(wanted.offset, 0) and not same(value.info.offset, 0)
+    return emit.copy(stage, value, wanted) if misplaced else value
+
+
 def _constant(tensor: torch.Tensor) -> torch.Tensor:
     """A constant as ops if it is small: torch 2.13 loses the constants that a decomposition makes."""
     if tensor.numel() > 64 or tensor.numel() == 0 or tensor.is_meta:
@@ -127,8 +148,8 @@ class Substitution:
         self.scope, self.stage = scope, Stage(scope)
         self.values: dict[Node, Any] = {}
 
-    def run(self, replace: Callable[[Node], Any]) -> dict[str, str] | None:
-        """`replace` gives a node's new result, or NotImplemented. Returns the new names, or None if nothing changed."""
+    def run(self, replace: Callable[[Node], Any], inside: Sequence[Renamed]) -> Renamed:
+        """`replace` gives a node's new result, or NotImplemented. `inside` is what became of the subgraphs."""
         stage, values = self.stage, self.values
         for node in self.scope.position:
             stage.at(node)
@@ -141,7 +162,7 @@ class Substitution:
                 stage.replaced[node] = result if type(result) is Value else None
             elif values and any(each in values for each in node.all_input_nodes):
                 stage.rewire(node, *self.current((node.args, node.kwargs)))
-        return commit(stage) if values else None
+        return commit(stage) if values or any(each is not None for each in inside) else None
 
     def current(self, arguments: Any) -> Any:
         """The arguments, with the present value of each node."""
@@ -163,7 +184,9 @@ class Substitution:
         state = described(record.module_state(self.scope, node))
         fetched = {name: self.stage.fetch(f"{node.target}.{name}", info) for name, info in state.items()}
         call = mapped(spread, (*self.current((node.args, node.kwargs)), fetched))
-        inputs = [each for each in leaves(call, (Value, *SYMBOLIC)) if isinstance(getattr(each, "info", each), VARIABLE)]
+        inputs = [
+            each for each in leaves(call, (Value, *SYMBOLIC)) if isinstance(getattr(each, "info", each), VARIABLE)
+        ]
         return mapped(lambda leaf: leaf.info if type(leaf) is Value else leaf, call), inputs
 
     def inline(self, node: Node, fragment: Fragment, inputs: Sequence[Value]) -> Any:
@@ -179,7 +202,11 @@ def _adopt_symbols(fragment: Fragment, expected: Any, symbols: Container[Any]) -
         return [n for each in leaves(result, VARIABLE) for n in (each.size if isinstance(each, Layout) else [each])]
 
     pairs = zip(numbers(fragment.result), numbers(expected))
-    renames = {a.node.expr: b.node.expr for a, b in pairs if isinstance(a, SYMBOLIC) and isinstance(b, SYMBOLIC) and b.node.expr in symbols}
+    renames = {
+        a.node.expr: b.node.expr
+        for a, b in pairs
+        if isinstance(a, SYMBOLIC) and isinstance(b, SYMBOLIC) and b.node.expr in symbols
+    }
     for node in fragment.scope.graph.nodes:
         bindings = node.meta.get("unbacked_bindings") or {}
         for own in bindings.keys() & renames.keys():

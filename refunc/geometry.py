@@ -33,7 +33,9 @@ def steps_between(scope: Scope, base: Layout, target: Layout) -> list[Step] | No
         return None
     flatten = _flattening(base)
     flat = base.at([base.numel], [1], base.offset)
-    return flatten + (_regrouped(scope, flat, target) or [Strided(target.size, target.stride, target.offset - base.offset)])
+    return flatten + (
+        _regrouped(scope, flat, target) or [Strided(target.size, target.stride, target.offset - base.offset)]
+    )
 
 
 def follow(scope: Scope, start: Layout, steps: Sequence[Step]) -> Layout | None:

@@ -42,8 +42,14 @@ def check(op: OpOverload, uses: Sequence[Use], one_value: bool) -> bool:
     by_storage = collections.defaultdict(list)
     for use in uses:
         by_storage[use.alias.storage].append(use)
-        if use.written and overlap.overlaps_itself(use.alias.layout) and not (one_value and op.overloadpacket in _IDEMPOTENT):
-            views = [op_name(each.node.target) for each in use.alias.path() if each.node and each.node.op == "call_function"]
+        if (
+            use.written
+            and overlap.overlaps_itself(use.alias.layout)
+            and not (one_value and op.overloadpacket in _IDEMPOTENT)
+        ):
+            views = [
+                op_name(each.node.target) for each in use.alias.path() if each.node and each.node.op == "call_function"
+            ]
             raise Unsupported(
                 f"It writes through {' -> '.join(reversed(views)) or 'an input'}, whose elements overlap, so the "
                 "result depends on the order of the writes. Write one part at a time, or use index_add."

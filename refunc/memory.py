@@ -191,7 +191,9 @@ class Memory:
         stage, node = self.stage, alias.node
         assert node is not None and alias.source is not None
         wanted = alias.source.layout
-        if alias.absolute and not (alias.source is self.storage.base and wanted.is_dense and same(source.info.offset, wanted.offset)):
+        if alias.absolute and not (
+            alias.source is self.storage.base and wanted.is_dense and same(source.info.offset, wanted.offset)
+        ):
             return None
         if (node, source) not in self._views:
             viewed = next(each for each in node.all_input_nodes if each in stage.aliased)
@@ -205,7 +207,9 @@ class Memory:
                     return None
                 if alias.absolute and not same(fitting.info.offset, wanted.offset):
                     return None
-                args, kwargs = map_arg((node.args, node.kwargs), lambda n: fitting if n is viewed else stage.existing(n))  # type: ignore[arg-type,return-value]
+                args, kwargs = map_arg(
+                    (node.args, node.kwargs), lambda n: fitting if n is viewed else stage.existing(n)
+                )  # type: ignore[arg-type,return-value]
                 result = stage.reuse(node, args, kwargs, self._layout_over(alias, fitting), fitting)
             else:
                 return None

@@ -39,6 +39,9 @@ class Mode(NamedTuple):
             yield
 
 
+DEFAULT_MODE = Mode()
+
+
 class Modes:
     """Follows the switches that Dynamo and pre-dispatch tracing leave inline in a graph."""
 

@@ -63,9 +63,13 @@ def needs_expansion(op: OpOverload) -> bool:
     if not _torch.is_composite(op) or effects.signature(op).metadata or op.overloadpacket.__name__ in _STATEFUL:
         return False
     if _rule_for(op) is not _by_twin:
-        return op.overloadpacket not in _RULES
+        return _rule_for(op) in (_refuse, _by_auto_functionalizing)
     # A composite twin may draw in another order, return its argument, or compute in another dtype.
-    return effects.is_random(op) or torch.Tag.maybe_aliasing_or_mutating in twin_of(op).op.tags or op.overloadpacket is aten.instance_norm  # type: ignore[union-attr]
+    return (
+        effects.is_random(op)
+        or torch.Tag.maybe_aliasing_or_mutating in twin_of(op).op.tags
+        or op.overloadpacket is aten.instance_norm
+    )  # type: ignore[union-attr]
 
 
 @functools.cache
@@ -91,7 +95,9 @@ def twin_of(op: OpOverload) -> Twin | None:
     name = op.overloadpacket.__name__
     stem = f"__{name[3:]}" if name.startswith("__i") else name if name.endswith("__") else name.removesuffix("_")
     packets = [getattr(aten, each) for each in (stem, f"{stem}_functional") if hasattr(aten, each)]
-    candidates = [each for packet in packets for each in _torch.overloads(packet) if not effects.signature(each).written]
+    candidates = [
+        each for packet in packets for each in _torch.overloads(packet) if not effects.signature(each).written
+    ]
     own = [argument for argument in _torch.schema(op).arguments if not argument.is_out]
     for match in (_by_names, _by_positions):
         for candidate in candidates:
@@ -168,10 +174,16 @@ def _options_of_out(stage: Stage, twin: Twin, args: list[Any], kwargs: Named, ou
     """Factories take their dtype from `out`, and reductions accumulate in it."""
     if twin.options:
         return {name: getattr(out, name) for name in ("dtype", "device") if name in twin.options}
-    open_dtype = "dtype" in effects.signature(twin.op).names and effects.by_name(twin.op, args, kwargs).get("dtype") is None
+    open_dtype = (
+        "dtype" in effects.signature(twin.op).names and effects.by_name(twin.op, args, kwargs).get("dtype") is None
+    )
     if open_dtype and len(args) <= effects.signature(twin.op).names.index("dtype"):
         source = next(iter(leaves(args, Value)), None)
-        if source is not None and source.info.dtype != out.dtype and source.info.dtype.is_complex <= out.dtype.is_complex:
+        if (
+            source is not None
+            and source.info.dtype != out.dtype
+            and source.info.dtype.is_complex <= out.dtype.is_complex
+        ):
             return {"dtype": out.dtype}
     return {}
 
@@ -191,7 +203,9 @@ def _flag_doubtful_strides(op: OpOverload, call: Value, value: Any, target: Any)
     pointwise = torch.Tag.pointwise in call.target.tags
     in_place = not effects.signature(op).outs
     if in_place and pointwise:
-        trusted = not target.unsure and target.info.order == info.order and len(target.info.long_dims) == len(info.long_dims)
+        trusted = (
+            not target.unsure and target.info.order == info.order and len(target.info.long_dims) == len(info.long_dims)
+        )
         trusted = trusted and (target.info.is_dense or 0 not in target.info.example.stride)
     elif pointwise:
         alike = (each.info.order == info.order or len(each.info.long_dims) < 2 for each in operands)
@@ -222,7 +236,10 @@ def _by_auto_functionalizing(stage: Stage, op: OpOverload, named: Named) -> Outc
         if target is not None:
             bases.append(target)
 
-    is_list = {a.name: isinstance(named.get(a.name), list | tuple) or "List" in str(a.type) for a in _torch.schema(op).arguments}
+    is_list = {
+        a.name: isinstance(named.get(a.name), list | tuple) or "List" in str(a.type)
+        for a in _torch.schema(op).arguments
+    }
     for name in spec.written:
         target = named.get(name)
         if is_list[name]:
@@ -234,7 +251,9 @@ def _by_auto_functionalizing(stage: Stage, op: OpOverload, named: Named) -> Outc
     if torch.Tag.out in op.tags:  # The wrapper makes the outputs itself.
         kwargs = {name: value for name, value in kwargs.items() if not name.endswith("_base_index")}
         for name in spec.written:
-            kwargs |= {f"_{name}_{key}": getattr(named[name].info.dense, key) for key in ("size", "stride", "dtype", "device")}
+            kwargs |= {
+                f"_{name}_{key}": getattr(named[name].info.dense, key) for key in ("size", "stride", "dtype", "device")
+            }
         call = stage.infer(_torch.auto_functionalizer(op), op, **kwargs)
         values = [call] if len(spec.written) == 1 else _unpacked(stage, call)
         return Outcome(dict(zip(spec.written, values)), [None] * len(spec.returns))
@@ -301,7 +320,7 @@ def _in_memory_order(stage: Stage, op: OpOverload, named: Named) -> Outcome:
     name = effects.signature(op).written[0]
     target = named[name].info
     fits = same_shape([getattr(n, "info", n) for n in named.get("size", target.size)], target.size)
-    order = target.order if fits and name == "self" or fits and "size" in named else range(target.rank)
+    order = target.order if (fits and name == "self") or (fits and "size" in named) else range(target.rank)
     ordered = named | {name: emit.permute(stage, named[name], order)}
     if fits and "size" in named:
         ordered["size"] = [named["size"][dim] for dim in order]
@@ -309,6 +328,24 @@ def _in_memory_order(stage: Stage, op: OpOverload, named: Named) -> Outcome:
         return _refuse(stage, op, named)
     value = _by_twin(stage, op, ordered).written[name]
     return Outcome({name: emit.permute(stage, value, emit.inverse_order(order)) if fits else value}, [None])
+
+
+@_form_of(aten.fill_diagonal_.default)
+def _fill_diagonal(stage: Stage, op: OpOverload, named: Named) -> Outcome:
+    """By a mask, as the composite kernel fixes dynamic sizes and goes through as_strided."""
+    target = named["self"]
+    size = target.info.size
+
+    def positions(dim: int) -> Value:
+        counted = stage.infer(aten.arange.start_step, 0, size[dim], device=target.info.device)
+        return emit.reshape(stage, counted, [size[dim]] + [1] * (len(size) - dim - 1))
+
+    rows = positions(0)
+    if named.get("wrap") and len(size) == 2:
+        rows = stage.infer(aten.remainder.Scalar, rows, size[1] + 1)
+    matches = (stage.infer(aten.eq.Tensor, rows, positions(dim)) for dim in range(1, len(size)))
+    mask = functools.reduce(functools.partial(stage.infer, aten.logical_and.default), matches)
+    return _by_twin(stage, aten.masked_fill_.Scalar, {"self": target, "mask": mask, "value": named["fill_value"]})
 
 
 @_form_of(aten.bernoulli.out)
@@ -330,10 +367,14 @@ def _batch_norm(stage: Stage, op: OpOverload, named: Named) -> Outcome:
     momentum = named.get("momentum", named.get("exponential_average_factor"))
     eps = named.get("eps", named.get("epsilon", 1e-5))
     operands = (named["input"], named.get("weight"), named.get("bias"), mean or var, var or mean)
-    call = stage.infer(aten._native_batch_norm_legit_functional.default, *operands, named.get("training", True), momentum, eps)
+    call = stage.infer(
+        aten._native_batch_norm_legit_functional.default, *operands, named.get("training", True), momentum, eps
+    )
     written = {name: stage.item(call, 3 + index) for index, name in enumerate(effects.STATISTICS)}
     count = len(effects.signature(op).returns)
     if op.overloadpacket not in (aten.batch_norm, aten.native_batch_norm, aten._native_batch_norm_legit):
         # These return more than the native kernel does. Without statistics they write nothing.
-        call = stage.infer(op, *(None if name in effects.STATISTICS else named[name] for name in effects.signature(op).names))
+        call = stage.infer(
+            op, *(None if name in effects.STATISTICS else named[name] for name in effects.signature(op).names)
+        )
     return Outcome(written, [stage.item(call, index) for index in range(count)])

@@ -47,7 +47,9 @@ def covers(parts: Sequence[Layout], inner: Layout) -> bool:
     parts, inner = [part.example for part in parts], inner.example
     if inner.empty or any(part.same_elements(inner) for part in parts):
         return True
-    if any(part.is_dense and first_byte(part) <= first_byte(inner) and end_byte(inner) <= end_byte(part) for part in parts):
+    if any(
+        part.is_dense and first_byte(part) <= first_byte(inner) and end_byte(inner) <= end_byte(part) for part in parts
+    ):
         return True
     if sum(each.numel for each in (*parts, inner)) > _MOST_ADDRESSES:
         return False

@@ -15,10 +15,11 @@ import networkx as nx
 import torch
 from torch.fx import Node
 
-from . import _torch, effects, hazards, outplace, overlap, scan, sharing, views
+from . import _torch, effects, hazards, overlap, scan, sharing, views
 from ._torch import OpOverload
 from .errors import Unsupported, located, refusal
-from .layout import Layout, leaves, mapped, same_shape
+from .layout import Layout, leaves, mapped
+from .resizing import resized_outs
 from .scope import Scope
 from .sharing import Link, Sibling, Unknown, View
 from .stage import Stage
@@ -85,6 +86,7 @@ def make_plan(scope: Scope, graph: nx.DiGraph) -> Plan:
 class _Planner:
     def __init__(self, scope: Scope, graph: nx.DiGraph, storages: Storages) -> None:
         self.scope, self.graph, self.storages = scope, graph, storages
+        self.scratch = Stage(scope)  # For asking what a call gives. It is never committed.
         self.held: dict[Node, Any] = {}
         self.visits: list[Visit] = []
         self.views: set[Node] = set()
@@ -109,7 +111,9 @@ class _Planner:
         reshaped = {}
         for node, first in inputs.items():
             tensor = self.held[node]
-            if tensor.moved_by and not (tensor.alias.storage is first.storage and tensor.alias.layout.same_elements(first.layout)):
+            if tensor.moved_by and not (
+                tensor.alias.storage is first.storage and tensor.alias.layout.same_elements(first.layout)
+            ):
                 reshaped[node] = tensor.moved_by
         aliases = {node: _binding(held) for node, held in self.held.items()}
         return Plan(self.visits, self.storages.all, self.views, aliases, reshaped)
@@ -269,32 +273,15 @@ class _Planner:
         self._move(visit, target, moved)
 
     def _resize_outs(self, visit: Visit, op: OpOverload) -> None:
-        node = visit.node
-        named = effects.by_name(op, node.args, node.kwargs)
-        info = self.scope.info(node)
-        returns = effects.signature(op).returns
-        for index, (name, result) in enumerate(zip(returns, [info] if len(returns) == 1 else info or ())):
-            if name is None or result is None or same_shape(self.held[named[name]].alias.layout.size, result.size):
-                continue
-            alias = self.held[named[name]].alias
+        resized = resized_outs(self.scratch, visit.node, op, visit.operands)
+        for index, (target, layout) in enumerate(resized.items()):
+            alias = self.held[target].alias
             storage = alias.storage
             if storage.base.layout.empty or (not storage.viewed and len(storage.roots) == 1):
-                (moved,) = self.storages.create([(node, index, self._resized_layout(node, op, name, result))])
+                (moved,) = self.storages.create([(visit.node, index, layout)])
             else:
-                layout = self._resized_layout(node, op, name, result)
                 moved = self.storages.extend(alias, [views.Anywhere(layout, relative=True)], growing=True)
-            self._move(visit, named[name], moved)
-
-    def _resized_layout(self, node: Node, op: OpOverload, name: str, traced: Layout) -> Layout:
-        """A kernel gives a resized `out` the strides that it would give a new tensor."""
-        stage = Stage(self.scope)
-        stage.at(node)
-        named = torch.fx.node.map_arg(effects.by_name(op, node.args, node.kwargs), stage.existing)
-        try:
-            natural = outplace.compute(stage, op, dict(named)).written[name].info
-        except Exception:
-            return traced.dense  # The rewrite meets the same failure, and reports it.
-        return traced.packed(natural.order) if natural.rank == traced.rank else traced.dense
+            self._move(visit, target, moved)
 
 
 def _is_literal(alias: Alias) -> bool:

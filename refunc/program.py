@@ -103,7 +103,9 @@ def rebuilt(
         _ordered_outputs(program, module, [specs[slot] for slot in mutated]),
     )
     calls = copy.deepcopy(program.module_call_graph)
-    for argument in (a for entry in calls if entry.signature for a in (*entry.signature.inputs, *entry.signature.outputs)):
+    for argument in (
+        a for entry in calls if entry.signature for a in (*entry.signature.inputs, *entry.signature.outputs)
+    ):
         argument.name = (renamed or {}).get(argument.name, argument.name)
     for child in module.modules():
         if child is not module and isinstance(child, GraphModule):
@@ -111,10 +113,14 @@ def rebuilt(
     verifiers = list(program.verifiers)
     if functional:
         verifiers = [_torch.Verifier if each is _torch.TrainingIRVerifier else each for each in verifiers]
-    elif verifiers != [_torch.TrainingIRVerifier] and any(scan.suspects(each).writes for each in subgraphs.all_modules(module)):
+    elif verifiers != [_torch.TrainingIRVerifier] and any(
+        scan.suspects(each).writes for each in subgraphs.all_modules(module)
+    ):
         verifiers = [_torch.TrainingIRVerifier]  # A pass has brought writes in, for a later one to remove.
     ranges = dict(program.range_constraints) | _new_ranges(scope, program.range_constraints)
-    result = ExportedProgram(module, module.graph, signature, state, ranges, calls, program.example_inputs, constants, verifiers=verifiers)
+    result = ExportedProgram(
+        module, module.graph, signature, state, ranges, calls, program.example_inputs, constants, verifiers=verifiers
+    )
     _torch.carry_guards(program, result)
     return result
 
@@ -128,7 +134,10 @@ def _ordered_outputs(program: ExportedProgram, module: GraphModule, mutated: Seq
     for spec, result in zip(specs, results):
         if isinstance(result, Node):
             spec.arg.name = result.name
-    order = sorted(range(len(specs)), key=lambda i: (specs[i].kind is not OutputKind.TOKEN, specs[i].kind not in _MUTATIONS.values()))
+    order = sorted(
+        range(len(specs)),
+        key=lambda i: (specs[i].kind is not OutputKind.TOKEN, specs[i].kind not in _MUTATIONS.values()),
+    )
     output.args = (tuple(results[index] for index in order),)
     if mutated and "val" in output.meta:
         output.meta["val"] = tuple(each.meta.get("val") if isinstance(each, Node) else each for each in output.args[0])  # type: ignore[union-attr]

@@ -16,8 +16,8 @@ from ._torch import OpOverload
 from .errors import Unsupported
 from .fakes import Fakes, is_symbolic, share_storage
 from .layout import SYMBOLIC, Layout, described, key_of, layout_of, leaves, mapped
-from .modes import Mode
-from .scope import Scope, fetch
+from .modes import DEFAULT_MODE, Mode
+from .scope import Scope
 from .stage import Stage, Value
 
 aten = torch.ops.aten
@@ -54,7 +54,7 @@ def record(
     kwargs: Any,
     *,
     keep: Keep = lambda op: False,
-    mode: Mode = Mode(),  # noqa: B008
+    mode: Mode = DEFAULT_MODE,
 ) -> Recording:
     """Record `function` on described arguments. Composite ops stay whole only if `keep` says so."""
     graph = Graph()
@@ -144,7 +144,9 @@ class _Recorder(_torch.TorchDispatchMode):
 
 
 def _is_factory(op: object) -> bool:
-    return isinstance(op, OpOverload) and op is not aten._to_copy.default and "pin_memory" in effects.signature(op).names
+    return (
+        isinstance(op, OpOverload) and op is not aten._to_copy.default and "pin_memory" in effects.signature(op).names
+    )
 
 
 def must_run(op: OpOverload, args: Any, kwargs: Any) -> bool:
@@ -157,14 +159,18 @@ def module_state(scope: Scope, node: Node) -> dict[str, torch.Tensor]:
     """The parameters and buffers that a call_module node reads, by their names in that module."""
     if node.op != "call_module":
         return {}
-    module = fetch(scope.module, str(node.target))
+    module = scope.attribute(node)
     return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
+def callee(scope: Scope, node: Node) -> Any:
+    return scope.attribute(node) if node.op == "call_module" else node.target
 
 
 def as_function(scope: Scope, node: Node) -> Callable[..., Any]:
     """The node's call, as a function of (args, kwargs, module state)."""
     if node.op == "call_module":
-        module = fetch(scope.module, str(node.target))
+        module = scope.attribute(node)
         return lambda args, kwargs, state: torch.func.functional_call(module, state, tuple(args), kwargs)
     if node.op == "call_method":
         return lambda args, kwargs, state: getattr(args[0], str(node.target))(*args[1:], **kwargs)
@@ -180,8 +186,7 @@ def inspect(scope: Scope, node: Node, *, keep: Keep = lambda op: False, purpose:
     """What a node does, cached for each `purpose`. The shape environment gains no guard."""
     call = described_call(scope, node)
     mode = scope.mode_at(node)
-    target = fetch(scope.module, str(node.target)) if node.op == "call_module" else node.target
-    key = inspect, purpose, target, mode, key_of(call)
+    key = inspect, purpose, callee(scope, node), mode, key_of(call)
     if key not in scope.fakes.cache:
         shape_env = scope.fakes.shape_env
         with shape_env.suppress_guards() if shape_env else contextlib.nullcontext():

@@ -15,10 +15,10 @@ from torch.fx import Node
 from . import _torch, subgraphs
 from .alias import Region
 from .analysis import ORIGINAL, Analysis, counted, tagged_copy
-from .decompose import Lowering
 from .drawing import drawing
 from .errors import RefuncError, op_name, source_line
 from .layout import example
+from .lowering import Lowering
 
 _COPYING = ("clone", "_to_copy", "cat", "stack", "slice_scatter", "select_scatter", "diagonal_scatter", "copy_")
 _ROLES = {"write": "write", "new": "new node", "copy": "added copy", "kept": "kept node", "reader": "reader"}
@@ -41,7 +41,10 @@ class Change:
     def pattern(self) -> Any:
         """Equal for the regions that repeated layers make."""
         region = self.region
-        return tuple(tuple(op_name(n.target) if n.op.startswith("call") else n.op for n in part) for part in (region.nodes, self.added)), tuple(map(source_line, region.writes))
+        return tuple(
+            tuple(op_name(n.target) if n.op.startswith("call") else n.op for n in part)
+            for part in (region.nodes, self.added)
+        ), tuple(map(source_line, region.writes))
 
 
 def changes(analysis: Analysis, graph: Any, example_inputs: Any) -> list[Change]:
@@ -57,7 +60,12 @@ def changes(analysis: Analysis, graph: Any, example_inputs: Any) -> list[Change]
         descendants[node.meta.get(ORIGINAL)].append(node)
     found = []
     for region in analysis.regions:
-        added = [node for write in region.writes for node in descendants[write] if node not in old or node.target != write.target]
+        added = [
+            node
+            for write in region.writes
+            for node in descendants[write]
+            if node not in old or node.target != write.target
+        ]
         after = {node for each in (*region.nodes, *region.readers) for node in descendants[each]}
         after = {node for node in after if node in added or node.name == node.meta[ORIGINAL].name}
         copies = [node for node in added if _is_copy(node)]
@@ -97,7 +105,9 @@ def report_body(analysis: Analysis, graph: Any, example_inputs: Any, title: str 
     else:
         totals = f"{counted(len(analysis.writes), 'write')} in {counted(len(found), 'region')}"
         parts.append(f'<p class="totals">{totals}, of {counted(len(groups), "kind")}. {_copy_cost(found)}.</p>')
-        parts.append("<p>" + "".join(f'<span class="key {role}">{label}</span>' for role, label in _ROLES.items()) + "</p>")
+        parts.append(
+            "<p>" + "".join(f'<span class="key {role}">{label}</span>' for role, label in _ROLES.items()) + "</p>"
+        )
         parts += [_section(group, opened=index < 12) for index, group in enumerate(groups.values())]
     return f'<div class="refunc-report"><style>{style}</style>{"".join(parts)}</div>'
 
@@ -113,7 +123,11 @@ def _section(group: Sequence[Change], opened: bool) -> str:
     first, region = group[0], group[0].region
     ops = _listed(list(dict.fromkeys(op_name(write.target) for write in region.writes)))
     sources = list(dict.fromkeys(str(source_line(write) or "no source line recorded") for write in region.writes))
-    before = dict.fromkeys(region.readers, "reader") | dict.fromkeys(region.nodes, "kept") | dict.fromkeys(region.writes, "write")
+    before = (
+        dict.fromkeys(region.readers, "reader")
+        | dict.fromkeys(region.nodes, "kept")
+        | dict.fromkeys(region.writes, "write")
+    )
     after = {node: before.get(node.meta[ORIGINAL], "kept").replace("write", "kept") for node in first.after}
     after |= dict.fromkeys(first.added, "new") | dict.fromkeys(first.copies, "copy")
     ordered = [node for node in region.nodes[0].graph.nodes if node in before]
@@ -124,7 +138,10 @@ def _section(group: Sequence[Change], opened: bool) -> str:
         f"<span>{counted(len(group), 'region')}. {_copy_cost(group)}.</span></summary>"
         + "".join(f"<pre>{escape(source)}</pre>" for source in sources[:_MOST_LISTED])
         + '<div class="figures">'
-        + "".join(f"<figure><figcaption>{name}</figcaption>{drawing(nodes, roles, name)}</figure>" for name, nodes, roles in figures)
+        + "".join(
+            f"<figure><figcaption>{name}</figcaption>{drawing(nodes, roles, name)}</figure>"
+            for name, nodes, roles in figures
+        )
         + "</div>"
         + (f'<p class="others">The same at {escape(others)}.</p>' if others else "")
         + "</details>"

@@ -10,11 +10,11 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from . import _torch, boundary, control_flow, effects, emit, outplace, scan, sharing, strides, subgraphs
+from . import _torch, boundary, control_flow, effects, emit, outplace, resizing, scan, sharing, strides, subgraphs
 from ._torch import OpOverload
 from .alias import alias_graph
 from .boundary import Exit
-from .commit import commit
+from .commit import Renamed, commit
 from .errors import RefuncError, Unsupported, brief, refusal
 from .layout import Layout, leaves, mapped, same_shape
 from .memory import Memory
@@ -31,9 +31,8 @@ _FORGETFUL |= {aten.masked_fill_, aten.scatter_, aten.scatter_add_, aten.addcmul
 
 
 class Report(NamedTuple):
-    changed: bool = False
+    renamed: Renamed
     returned: Sequence[Node] = ()  # The inputs whose new values were added to the outputs.
-    renamed: dict[str, str] = {}  # noqa: RUF012
 
 
 def remove_writes(scope: Scope, exit: Exit, found: scan.Suspects | None = None, watched: Sequence[str] = ()) -> Report:
@@ -50,13 +49,13 @@ def remove_writes(scope: Scope, exit: Exit, found: scan.Suspects | None = None, 
             continue
         for reference in subgraphs.flow_of(node).bodies:
             inner = sharing.inner_scope(scope, node, subgraphs.body_of(reference))
-            changed |= remove_writes(inner, Exit(returned=lambda _: [])).changed
+            changed |= remove_writes(inner, Exit(returned=lambda _: [])).renamed is not None
     if exit.returned is None:
         finished = len(writes) == len(scan.write_backs(scope.module))
     else:
         finished = not writes and not exit.dropped and not exit.returned([])
     if finished:
-        return Report(changed)
+        return Report({} if changed else None)
     state = State(scope, make_plan(scope, alias_graph(scope, writes)))
     sweep = _Sweep(state, set(watched))
     operands: dict[Node, Any] = {}
@@ -68,8 +67,10 @@ def remove_writes(scope: Scope, exit: Exit, found: scan.Suspects | None = None, 
     try:
         returned = boundary.finish(state, operands, exit)
     except Unsupported as reason:
+        if not writes:
+            raise
         raise refusal(writes[-1], reason) from None
-    return Report(True, returned, commit(state.stage))
+    return Report(commit(state.stage), returned)
 
 
 class _Sweep:
@@ -105,8 +106,16 @@ class _Sweep:
 
     def _keep_view(self, visit: Visit, alias: Alias, arguments: dict[Node, Any]) -> None:
         """A view that stays where it is holds the right contents until the next write."""
-        viewed = [arguments[each] for each, bound in visit.operands.items() if getattr(bound, "storage", None) is alias.storage]
-        if len(viewed) == 1 and all(each is alias or each.storage is not alias.storage for each in alias.storage.roots if each.node is visit.node):
+        viewed = [
+            arguments[each]
+            for each, bound in visit.operands.items()
+            if getattr(bound, "storage", None) is alias.storage
+        ]
+        if len(viewed) == 1 and all(
+            each is alias or each.storage is not alias.storage
+            for each in alias.storage.roots
+            if each.node is visit.node
+        ):
             value = self.stage.existing(visit.node)
             if alias.index is not None:
                 value = self.stage.item(value, alias.index, alias.picker)
@@ -152,7 +161,9 @@ class _Sweep:
         elif visit.in_turn:
             for index in range(len(node.args[0])):  # type: ignore[arg-type]
                 named = effects.by_name(op, node.args, node.kwargs)
-                self._write_by_op(visit, op, {k: v[index : index + 1] if isinstance(v, list | tuple) else v for k, v in named.items()})
+                self._write_by_op(
+                    visit, op, {k: v[index : index + 1] if isinstance(v, list | tuple) else v for k, v in named.items()}
+                )
         elif not effects.signature(op).metadata:
             results = self._write_by_op(visit, op, effects.by_name(op, node.args, node.kwargs))
         if op is None or any(results):
@@ -168,7 +179,13 @@ class _Sweep:
         saving = bool(state.written_inputs) and node in self.stage.needs_grad and self.scope.mode_at(node).grad
         values = {}
         for name, argument in named.items():
-            how = _read_template if name in overwritten else _read_for_opaque_call if op.namespace != "aten" else Memory.read
+            how = (
+                _read_template
+                if name in overwritten
+                else _read_for_opaque_call
+                if op.namespace != "aten"
+                else Memory.read
+            )
             value = self._value(argument, visit, how)
             if saving and not overwritten and not (name in written and op.overloadpacket in _FORGETFUL):
                 value = mapped(state.safe_to_save, value)
@@ -178,7 +195,9 @@ class _Sweep:
         except (Unsupported, RefuncError):
             raise
         except Exception as error:
-            raise Unsupported(f"Its functional form fails on fake tensors ({brief(error)}). Give a decomposition for it.") from error
+            raise Unsupported(
+                f"Its functional form fails on fake tensors ({brief(error)}). Give a decomposition for it."
+            ) from error
         for name in written:
             new = outcome.written.get(name)
             if type(new) is Value:
@@ -200,6 +219,9 @@ class _Sweep:
         if value.info is not alias.layout:
             value = self._fitted(node, value, alias)
         if alias.storage.roots[0].node is node:  # A resized `out`: the result is a tensor of its own.
+            # Its real strides are those of the twin, unless the kernel copies its result in.
+            if not value.info.same_strides(alias.layout) or resizing.copies_result_in(node):
+                value = emit.copy(self.stage, value, alias.layout)
             self.state.begin(alias.storage, [value])
         tracked = subgraphs.mode_inside(node, self.scope.mode_at(node)).grad
         self.state.memory(alias.storage).write(alias, value, node, tracked=tracked)
@@ -208,7 +230,10 @@ class _Sweep:
         if not same_shape(value.info.size, alias.layout.size):
             bindings = node.meta.get("unbacked_bindings")
             if value.info.static or value.info.rank != alias.layout.rank:
-                raise Unsupported(f"Its functional form gives the shape {value.info.size}, not {alias.layout.size}. Use the out-of-place op.")
+                raise Unsupported(
+                    f"Its functional form gives the shape {value.info.size}, not {alias.layout.size}. "
+                    "Use the out-of-place op."
+                )
             # A size that depends on the data keeps the symbol that the rest of the graph knows it by.
             value.info = alias.layout.fresh(alias.layout.size, value.info.dtype).packed(value.info.order)
             if bindings:
@@ -219,8 +244,17 @@ class _Sweep:
         node = visit.node
         args = [self._value(each, visit, _read_for_opaque_call) for each in node.args]
         args = [tuple(new) if isinstance(old, tuple) else new for old, new in zip(node.args, args)]
-        if self.state.written_inputs and node in self.stage.needs_grad and subgraphs.mode_inside(node, self.scope.mode_at(node)).grad:
-            args = mapped(lambda each: self.state.safe_to_save(each) if getattr(getattr(each, "info", None), "is_dense", False) else each, args)
+        if (
+            self.state.written_inputs
+            and node in self.stage.needs_grad
+            and subgraphs.mode_inside(node, self.scope.mode_at(node)).grad
+        ):
+            args = mapped(
+                lambda each: (
+                    self.state.safe_to_save(each) if getattr(getattr(each, "info", None), "is_dense", False) else each
+                ),
+                args,
+            )
         outcome = control_flow.functional_form(self.stage, node, args, remove_writes)
         operands = subgraphs.flow_of(node).operands
         for index, value in outcome.written.items():
@@ -238,7 +272,12 @@ class _Sweep:
 
     def _picked(self, value: Value, root: Alias) -> Value:
         """Let the getitem node that took this result out go on doing so."""
-        if root.picker is None or value.target is not root.picker.target or value.bindings or root.picker in self.stage.claimed:
+        if (
+            root.picker is None
+            or value.target is not root.picker.target
+            or value.bindings
+            or root.picker in self.stage.claimed
+        ):
             return value
         return self.stage.reuse(root.picker, value.args, {}, value.info)
 
@@ -248,7 +287,9 @@ def _fits(value: Any, binding: Any) -> bool:
         return all(map(_fits, leaves(value, Value), leaves(binding, Alias))) if isinstance(value, list) else True
     info: Layout = value.info
     wanted = binding.layout
-    return not value.unsure and (info is wanted or (info.bits == wanted.bits and same_shape(info.stride, wanted.stride)))
+    return not value.unsure and (
+        info is wanted or (info.bits == wanted.bits and same_shape(info.stride, wanted.stride))
+    )
 
 
 def _read_template(memory: Memory, alias: Alias) -> Value:

@@ -16,7 +16,7 @@ from . import _torch
 from .errors import InputError
 from .fakes import Fakes
 from .layout import Layout, described, layout_of, leaves
-from .modes import Mode, Modes
+from .modes import DEFAULT_MODE, Mode, Modes
 
 
 class Placement(NamedTuple):
@@ -38,7 +38,7 @@ class Scope:
         self,
         module: GraphModule,
         fakes: Fakes | None = None,
-        mode: Mode = Mode(),  # noqa: B008
+        mode: Mode = DEFAULT_MODE,
         placements: Mapping[Node, Placement] | None = None,
         needs_grad: Iterable[Node] = (),
     ) -> None:

@@ -103,7 +103,7 @@ def _links(scope: Scope, node: Node, op: OpOverload | None) -> Link | list[Link]
         return None
     if subgraphs.name_of(node):
         return _subgraph_links(scope, node)
-    if op is aten.detach.default and _is_only_handle(scope, node):
+    if op is aten.detach.default and _is_only_handle(node):
         return None
     if op in views.RULES and node.args:
         steps = _primitive_steps(op, scope.infos(node.args), scope.infos(node.kwargs), scope.info(node))
@@ -114,6 +114,8 @@ def _links(scope: Scope, node: Node, op: OpOverload | None) -> Link | list[Link]
         declared = any(result.alias_info for result in _torch.schema(op).returns)
         if not declared and not _values_share(node, arguments):
             return None
+    if effects.is_transform(node.target):  # vmap and the like wrap and unwrap their tensors.
+        return None if _is_only_handle(node) else Unknown(arguments, "it is a torch.func transform")
     if effects.kind_of(node) is Kind.UNKNOWN:
         return Unknown(arguments, "refunc cannot see inside it")
     try:
@@ -124,11 +126,14 @@ def _links(scope: Scope, node: Node, op: OpOverload | None) -> Link | list[Link]
         return Unknown(arguments, f"it does not run on fake tensors ({brief(error)})")
 
 
-def _is_only_handle(scope: Scope, node: Node) -> bool:
-    """Whether nothing but this detach sees its argument, so that it starts a history of its own."""
+def _is_only_handle(node: Node) -> bool:
+    """Whether nothing but this node sees the storage of its argument, so that it counts as the owner."""
     source: Any = node.args[0]
-    fresh = (op := _torch.aten_op(source.target)) is not None and _never_aliases(op)
-    return fresh and len(source.users) == 1
+    while isinstance(source, Node) and len(source.users) == 1 and (op := _torch.aten_op(source.target)):
+        if not effects.signature(op).writes_first:
+            return _never_aliases(op)
+        source = source.args[0]
+    return False
 
 
 def _values_share(node: Node, arguments: tuple[Node, ...]) -> bool:
@@ -249,7 +254,11 @@ def inner_scope(scope: Scope, node: Node, body: torch.fx.GraphModule) -> Scope:
     """The scope of a subgraph, in which placeholders alias as the node's operands do."""
     flow = subgraphs.flow_of(node)
     slots = body.graph.find_nodes(op="placeholder")
-    own = {slot: Placement(slot, Placement.of(val).layout) for slot in slots if torch.is_tensor(val := slot.meta.get("val"))}
+    own = {
+        slot: Placement(slot, Placement.of(val).layout)
+        for slot in slots
+        if torch.is_tensor(val := slot.meta.get("val"))
+    }
     outer = {
         slot: locate(scope, operand).placement(scope, own[slot].layout)
         for slot, operand in list(zip(slots, flow.operands))[flow.carried + flow.mapped :]
@@ -261,12 +270,21 @@ def inner_scope(scope: Scope, node: Node, body: torch.fx.GraphModule) -> Scope:
     return Scope(body, scope.fakes, mode, own | shared, own if scope.grad_inputs else ())
 
 
+def inner_scopes(scope: Scope) -> list[Scope]:
+    """A scope for each subgraph that the graph runs itself."""
+    nodes = subgraphs.higher_order_nodes(scope.module)
+    users = {subgraphs.body_of(each): node for node in nodes for each in subgraphs.flow_of(node).bodies}
+    return [inner_scope(scope, node, body) for body, node in users.items()]
+
+
 def _subgraph_links(scope: Scope, node: Node) -> Link | list[Link]:
     if subgraphs.returns_fresh(node):
         return None
     flow = subgraphs.flow_of(node)
     tensors = tuple(each for each in subgraphs.tensor_arguments(node) if leaves(scope.info(each), Layout))
     if flow.runs is Runs.UNKNOWN:
+        if flow.bodies and _forward_results_are_new(scope, node):
+            return None
         return Unknown(tensors, "refunc has no rule for this higher-order op")
     bodies = flow.bodies[-1:] if flow.runs is Runs.REPEATEDLY else flow.bodies
     per_body = [_result_links(scope, node, subgraphs.body_of(each)) for each in bodies]
@@ -280,6 +298,19 @@ def _subgraph_links(scope: Scope, node: Node) -> Link | list[Link]:
         else:
             merged.append(Unknown(tensors, "whether its result is one of its operands depends on the data"))
     return merged if isinstance(scope.info(node), list | tuple) else merged[0]
+
+
+def _forward_results_are_new(scope: Scope, node: Node) -> bool:
+    """For a custom autograd.Function, whose forward returns its results and then what it saves."""
+    if subgraphs.name_of(node) != "autograd_function_apply":
+        return False
+    inner = inner_scope(scope, node, subgraphs.body_of(subgraphs.flow_of(node).bodies[0]))
+    results = [
+        each for each in leaves(subgraphs.results_of(inner.module)[0], Node) if isinstance(inner.info(each), Layout)
+    ]
+    places = [locate(inner, each) for each in results]
+    distinct = len({place.memory for place in places}) == len(places)
+    return distinct and not any(place.doubts or place.root in inner.inputs for place in places)
 
 
 def _result_links(scope: Scope, node: Node, body: torch.fx.GraphModule) -> list[Link]:

@@ -56,7 +56,11 @@ _INPUTS = (Value, *SYMBOLIC)
 
 def swapped(arguments: Any, field: str) -> Any:
     """The arguments, with this field of each Value in its place."""
-    return map_aggregate(arguments, lambda leaf: getattr(leaf, field) if type(leaf) is Value else leaf) if arguments else arguments
+    return (
+        map_aggregate(arguments, lambda leaf: getattr(leaf, field) if type(leaf) is Value else leaf)
+        if arguments
+        else arguments
+    )
 
 
 def infos(arguments: Any) -> Any:

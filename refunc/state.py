@@ -11,7 +11,7 @@ from torch.fx import Node
 from . import emit, sharing, subgraphs
 from .layout import leaves, mapped
 from .memory import Memory
-from .plan import Plan, Result
+from .plan import Plan, Result, Visit
 from .scope import Scope
 from .stage import Stage, Value
 from .storage import Alias, Storage
@@ -64,7 +64,9 @@ class State:
     def untouched(self, binding: Any) -> bool:
         if type(binding) is Alias:
             return binding.storage not in self.memories
-        return not any(type(each) is Result or each.storage in self.memories for each in leaves(binding, (Alias, Result)))
+        return not any(
+            type(each) is Result or each.storage in self.memories for each in leaves(binding, (Alias, Result))
+        )
 
     def value(self, node: Node, binding: Any, how: Any = Memory.read) -> Any:
         """What the argument `node` holds now, where `how` reads one alias from its memory."""
@@ -100,10 +102,12 @@ class State:
 
 def _nodes_needing_grad(scope: Scope, plan: Plan) -> set[Node]:
     """Every node that a gradient may flow into, erring on the side of too many."""
+    writes = {visit.node: visit for visit in plan.visits if visit.writes}
     nodes: set[Any] = set(scope.grad_inputs)
+    if not nodes and scope.initial_mode.grad and any(_is_hidden_from_autograd(scope, each) for each in writes.values()):
+        nodes = set(scope.graph.find_nodes(op="placeholder"))  # Such a write is there for gradients' sake.
     if not nodes:
         return nodes
-    writes = {visit.node: visit for visit in plan.visits if visit.writes}
     storages: set[Storage] = set()
     for node in scope.position:
         if node.target is aten.detach.default or not subgraphs.mode_inside(node, scope.mode_at(node)).grad:
@@ -111,10 +115,22 @@ def _nodes_needing_grad(scope: Scope, plan: Plan) -> set[Node]:
             reached = node in plan.aliases and not nodes.isdisjoint(viewed)
         else:
             reached = any(
-                each in nodes or (storages and any(a.storage in storages for a in leaves(plan.aliases.get(each), Alias)))
+                each in nodes
+                or (storages and any(a.storage in storages for a in leaves(plan.aliases.get(each), Alias)))
                 for each in node.all_input_nodes
             )
         if reached:
             nodes.add(node)
-            storages.update(alias.storage for alias in writes[node].targets.values()) if node in writes else None
+            if node in writes:
+                storages.update(alias.storage for alias in writes[node].targets.values())
     return nodes
+
+
+def _is_hidden_from_autograd(scope: Scope, write: Visit) -> bool:
+    """Whether it changes an intermediate tensor through a detach, or under no_grad."""
+    for alias in write.targets.values():
+        if alias.detached or scope.modes.switches or subgraphs.name_of(write.node):
+            unseen = alias.detached or not subgraphs.mode_inside(write.node, scope.mode_at(write.node)).grad
+            if unseen and not alias.storage.external:
+                return True
+    return False

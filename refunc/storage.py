@@ -128,13 +128,20 @@ class Storages:
     def place(self, storage: Storage, layout: Layout, detached: Alias | None, *, growing: bool = False) -> Alias:
         """The alias with this layout, reached from the base by steps that can all be undone."""
         parts = [root.layout for root in storage.roots]
-        uninitialized = growing or storage.roots[0].node.target in (aten.empty_strided.default, aten.new_empty_strided.default)  # type: ignore[union-attr]
+        uninitialized = growing or storage.roots[0].node.target in (
+            aten.empty_strided.default,
+            aten.new_empty_strided.default,
+        )  # type: ignore[union-attr]
         if (storage.external or not uninitialized) and not overlap.covers(parts, layout):
             raise Unsupported(
                 f"It reaches storage outside `{storage.roots[0].node}`, which the graph cannot see as a tensor. "
                 "Pass in the whole tensor, and take the slice inside the graph."
             )
-        if detached and not detached.repeats and (steps := steps_between(self._scope, detached.layout, layout)) is not None:
+        if (
+            detached
+            and not detached.repeats
+            and (steps := steps_between(self._scope, detached.layout, layout)) is not None
+        ):
             return self.extend(detached, steps)
         steps = steps_between(self._scope, storage.base.layout, layout)
         if steps is None:

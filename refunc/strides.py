@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from . import _torch, effects
+from . import _torch, effects, sharing
 from .layout import Layout, leaves
 from .scope import Scope
 
@@ -36,7 +36,9 @@ def tolerates(scope: Scope, node: Node, changed: Mapping[Node, Any]) -> bool:
     op, packet = _torch.aten_op(node.target), packet_of(node)
     if op is None or packet is None or packet in STORAGE_READERS or packet in _STRIDE_READERS:
         return False
-    if (effects.is_random(op) and "attention" not in op.name()) or (packet in _UNRELIABLE and op is not aten.div.Tensor):
+    if (effects.is_random(op) and "attention" not in op.name()) or (
+        packet in _UNRELIABLE and op is not aten.div.Tensor
+    ):
         return False
     try:
         before = scope.fakes.infer(op, *scope.infos((node.args, node.kwargs)))
@@ -45,6 +47,15 @@ def tolerates(scope: Scope, node: Node, changed: Mapping[Node, Any]) -> bool:
         return False  # It rejects these strides.
     pairs = zip(leaves(before.result, Layout), leaves(after.result, Layout))
     return before.shares == after.shares and all(a.same_strides(b) and a.bits == b.bits for a, b in pairs)
+
+
+def has_storage_reader(scope: Scope, node: Node) -> bool:
+    """Whether some user of the node, or of a view of it, counts from the start of its storage."""
+    users = list(node.users)
+    for user in users:
+        if sharing.sources(scope, user):
+            users += user.users
+    return any(packet_of(user) in STORAGE_READERS for user in users)
 
 
 def candidates(layout: Layout, unsure: bool) -> list[Layout]:

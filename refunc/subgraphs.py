@@ -19,6 +19,7 @@ _FRESH = {"auto_functionalized", "auto_functionalized_v2", "with_effects", "out_
 _FRESH |= {"executorch_call_delegate", "triton_kernel_wrapper_functional", "associative_scan", "print"}
 # Ops that run one subgraph once, and the position of their first operand.
 _ONCE = {"wrap_with_set_grad_enabled": 2, "wrap_with_autocast": 5, "invoke_subgraph": 2, "wrap": 1}
+_ONCE["tag_activation_checkpoint"] = 1
 
 
 class Runs(enum.Enum):
@@ -56,7 +57,7 @@ def flow_of(node: Node) -> Flow:
     args: Any = node.args
     fetched = (each for each in node.all_input_nodes if each.op == "get_attr")
     bodies = tuple(each for each in fetched if isinstance(body_of(each), GraphModule))
-    if name in _ONCE and len(bodies) == 1 and not node.kwargs:
+    if name in _ONCE and len(bodies) == 1 and not leaves(node.kwargs, Node):
         return Flow(Runs.ONCE, bodies, tuple(args[_ONCE[name] :]))
     if name == "cond":
         return Flow(Runs.ONE_BRANCH, bodies, tuple(args[3]))

@@ -37,7 +37,7 @@ _OPERATORS: dict[str, Any] = {
 class Symbols:
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
-        self._nodes = list(stage.scope.position)
+        self._unindexed = iter(stage.scope.position)
         self._indexed = 0
         self._sources: dict[Any, tuple[Value, Any, tuple[int, ...], Any]] = {}
         self._built: dict[Any, Any] = {}
@@ -47,7 +47,7 @@ class Symbols:
             return leaf
         stage = self._stage
         while self._indexed <= stage.now:
-            node = self._nodes[self._indexed]
+            node = next(self._unindexed)
             self._indexed += 1
             if "val" in node.meta and node not in stage.replaced and node not in stage.spare:
                 self.offer(stage.existing(node))

@@ -10,11 +10,10 @@ import torch
 
 from . import _torch, effects, entries
 from ._torch import OpOverload
-from .decompose import Lowering
 from .entries import Entry, Table, read_table
-from .errors import Unsupported
 from .fakes import Fakes
 from .layout import SYMBOLIC, described, leaves
+from .lowering import Lowering
 
 
 def functional_decompositions(table: Table) -> dict[Any, Entry]:
@@ -26,7 +25,10 @@ def functional_decompositions(table: Table) -> dict[Any, Entry]:
     originals = _originals(table)
     recorder = _Recordings(originals)
     # An entry for an op that writes is meant to write. Tracers that functionalize do so after it, or never call it.
-    wrapped = {op: entry if effects.signature(op).written else _FunctionalEntry(recorder, op, entry) for op, entry in originals.items()}
+    wrapped = {
+        op: entry if effects.signature(op).written else _FunctionalEntry(recorder, op, entry)
+        for op, entry in originals.items()
+    }
     return {key: entry for key, entry in table.items() if isinstance(key, _torch.HigherOrderOperator)} | wrapped
 
 
@@ -69,7 +71,7 @@ class _Recordings(threading.local):
         if self._mode is not mode:
             self._mode, self._lowerings = mode, {}
         if keep_composites not in self._lowerings:
-            self._lowerings[keep_composites] = Lowering(self._table, keep_composites, live_trace=True), Fakes(mode)
+            self._lowerings[keep_composites] = (Lowering(self._table, keep_composites, live_trace=True), Fakes(mode))
         return self._lowerings[keep_composites]
 
 
@@ -104,11 +106,6 @@ def _repaired(lowering: Lowering, fakes: Fakes, op: OpOverload, args: Any, kwarg
         expected = fakes.infer(op, args, kwargs).result
     writes = effects.call_writes(op, args, kwargs)
     fragment = lowering.fragment(fakes, op, args, kwargs, like=None if writes else expected)
-    if fragment is None:
-        return None
-    try:
-        # Later results are often placeholders, even in torch's own entries.
-        entries.check_result(fragment.result, expected, used=[0], any_size=fragment.data_dependent)
-    except Unsupported as reason:
-        raise entries.failure(op, lowering.table[op], reason) from None
+    if fragment is not None:  # Later results are often placeholders, even in torch's own entries.
+        entries.check(op, lowering.table[op], fragment, expected, used=[0])
     return fragment

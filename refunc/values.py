@@ -53,9 +53,15 @@ def check_fit(examples: Mapping[Node, Any]) -> None:
         if not isinstance(traced, torch.Tensor):
             continue
         if not isinstance(example, torch.Tensor):
-            raise InputError(f"the example input for `{slot.name}` does not fit: it is {type(example).__name__}, not a tensor")
+            raise InputError(
+                f"the example input for `{slot.name}` does not fit: it is {type(example).__name__}, not a tensor"
+            )
         sizes = zip(layout_of(traced).size, layout_of(example).example.size)
-        if traced.dtype != example.dtype or traced.dim() != example.dim() or any(type(a) is int and a != b for a, b in sizes):
+        if (
+            traced.dtype != example.dtype
+            or traced.dim() != example.dim()
+            or any(type(a) is int and a != b for a, b in sizes)
+        ):
             raise InputError(
                 f"the example input for `{slot.name}` does not fit: it is {example.dtype} with shape "
                 f"{list(example.shape)}, but the graph was traced with {traced.dtype} and shape {list(traced.shape)}"
@@ -64,7 +70,11 @@ def check_fit(examples: Mapping[Node, Any]) -> None:
 
 def placements(examples: Mapping[Node, Any]) -> dict[Node, Placement]:
     """Where the example tensors that share storage lie, in the graph's own sizes."""
-    tensors = {slot: Placement.of(each) for slot, each in examples.items() if torch.is_tensor(each) and torch.is_tensor(slot.meta.get("val"))}
+    tensors = {
+        slot: Placement.of(each)
+        for slot, each in examples.items()
+        if torch.is_tensor(each) and torch.is_tensor(slot.meta.get("val"))
+    }
     groups: dict[Hashable, list[Node]] = {}
     for slot, placement in tensors.items():
         groups.setdefault(placement.memory, []).append(slot)
@@ -79,11 +89,12 @@ def placements(examples: Mapping[Node, Any]) -> dict[Node, Placement]:
 
 def lacks_values(module: GraphModule) -> bool:
     nodes = (node for each in subgraphs.all_modules(module) for node in each.graph.nodes)
-    return any("val" not in node.meta and node.op != "get_attr" and (node.users or effects.kind_of(node) is Kind.WRITER and _returns(node)) for node in nodes)
+    return any("val" not in node.meta and _needs_value(node) for node in nodes)
 
 
-def _returns(node: Node) -> bool:
-    return bool(_torch.schema(_torch.aten_op(node.target)).returns)  # type: ignore[arg-type]
+def _needs_value(node: Node) -> bool:
+    op = _torch.aten_op(node.target)
+    return node.op != "get_attr" and bool(node.users or (op and _torch.schema(op).returns))
 
 
 def fakes_for(module: GraphModule, examples: Mapping[Node, Any]) -> Fakes:
@@ -105,7 +116,9 @@ def _has_other_strides(slot: Node, example: Any) -> bool:
     before, now = layout_of(traced), layout_of(example)
     if before.static:
         return now.static and not before.same_strides(now)
-    if now.example.is_dense != before.is_dense or [d for d in before.order if d in now.long_dims] != [d for d in now.order if d in now.long_dims]:
+    if now.example.is_dense != before.is_dense or [d for d in before.order if d in now.long_dims] != [
+        d for d in now.order if d in now.long_dims
+    ]:
         raise InputError(f"the example input for `{slot.name}` does not fit: the graph was traced with other strides")
     return False
 
@@ -123,7 +136,8 @@ class _Propagation:
     def run(self, examples: Mapping[Node, Any]) -> None:
         for node in self.scope.graph.nodes:
             if node.op == "output" or node.target in SWITCHES:
-                node.meta.setdefault("val", None) if node.users else None
+                if node.users:
+                    node.meta.setdefault("val", None)
                 self.live[node] = None
                 continue
             if subgraphs.name_of(node):
@@ -172,7 +186,9 @@ class _Propagation:
         args, kwargs = map_arg((node.args, node.kwargs), self.live.__getitem__)  # type: ignore[misc]
         if effects.kind_of(node) is Kind.UNKNOWN:
             raise scan.unknown_effects(node)
-        if not node.users and (not leaves((args, kwargs), torch.Tensor) or type(_callee(self.scope, node)).__name__ == "GuardsFn"):
+        if not node.users and (
+            not leaves((args, kwargs), torch.Tensor) or type(record.callee(self.scope, node)).__name__ == "GuardsFn"
+        ):
             return None  # A check or a switch, which may have effects of its own.
         state = mapped(self._own, record.module_state(self.scope, node))
         try:
@@ -181,7 +197,9 @@ class _Propagation:
         except RefuncError:
             raise
         except Exception as error:
-            raise InputError(f"the inputs do not fit the graph, which fails at {located(node)}\n  {brief(error)}") from error
+            raise InputError(
+                f"the inputs do not fit the graph, which fails at {located(node)}\n  {brief(error)}"
+            ) from error
         shape_env = self.fakes.shape_env
         if shape_env is not None and (bindings := compute_unbacked_bindings(shape_env, result)):
             node.meta["unbacked_bindings"] = bindings
@@ -198,10 +216,6 @@ class _Propagation:
             examples = dict(zip(body.graph.find_nodes(op="placeholder"), operands))
             _Propagation(inner, self.refresh).run(examples)
             body.recompile()
-
-
-def _callee(scope: Scope, node: Node) -> Any:
-    return scope.attribute(node) if node.op == "call_module" else node.target
 
 
 def _reshapes(node: Node) -> bool:

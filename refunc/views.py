@@ -233,7 +233,11 @@ class Strided(Step):
         return parent.at(self.size, self.stride, parent.offset + self.start)
 
     def apply(self, stage: Stage, parent: Value) -> Value:
-        flat = parent if emit.has_strides(parent, parent.info.contiguous) else emit.copy(stage, parent, parent.info.contiguous)
+        flat = (
+            parent
+            if emit.has_strides(parent, parent.info.contiguous)
+            else emit.copy(stage, parent, parent.info.contiguous)
+        )
         result = self.layout(stage.scope, flat.info)
         # Slicing first keeps the offset relative, so it is right wherever an input lies in its storage.
         if not same(self.start, 0):
@@ -322,7 +326,9 @@ def _select(parent: Layout, result: Layout, dim: int, index: Int) -> list[Step]:
 
 
 @_steps_of(aten.slice.Tensor)
-def _slice(parent: Layout, result: Layout, dim: int = 0, start: Int = None, end: Int = None, step: Int = 1) -> list[Step]:
+def _slice(
+    parent: Layout, result: Layout, dim: int = 0, start: Int = None, end: Int = None, step: Int = 1
+) -> list[Step]:
     dim %= parent.rank
     start, end = simplified(0 if start is None else start), simplified(sys.maxsize if end is None else end)
     return slicing(parent, dim, start, end, simplified(step), result.size[dim])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from torch.export import ExportedProgram
@@ -10,9 +10,10 @@ from torch.fx import GraphModule, Node
 
 from . import _torch, edge, program, subgraphs, values
 from .boundary import Exit
+from .commit import Renamed, composed
 from .copying import copy_module, recompile_all, take_over
 from .errors import InputError
-from .modes import Mode
+from .modes import DEFAULT_MODE, Mode
 from .scope import Scope
 
 Graph = TypeVar("Graph", GraphModule, ExportedProgram)
@@ -30,7 +31,7 @@ def module_of(graph: object) -> GraphModule:
 
 
 class Workspace:
-    def __init__(self, graph: Any, example_inputs: Any = None, mode: Mode = Mode()) -> None:  # noqa: B008
+    def __init__(self, graph: Any, example_inputs: Any = None, mode: Mode = DEFAULT_MODE) -> None:
         self.original = graph
         self.program = graph if isinstance(graph, ExportedProgram) else None
         self.module = copy_module(module_of(graph))
@@ -73,16 +74,10 @@ class Workspace:
         return [] if self.program is None else program.watched_names(self.program)
 
     def result(
-        self,
-        mutated: Sequence[Node] = (),
-        renamed: Mapping[str, str] | None = None,
-        *,
-        functional: bool = False,
-        inplace: bool = False,
+        self, mutated: Sequence[Node] = (), renamed: Renamed = None, *, functional: bool = False, inplace: bool = False
     ) -> Any:
         if self._is_edge:
-            later = edge.restore_dialect(self.scope())
-            renamed = later | {first: later.get(last, last) for first, last in (renamed or {}).items()}
+            renamed = composed(renamed, edge.restore_dialect(self.scope()))
         _drop_unused_subgraphs(self.module, module_of(self.original))
         if self.program is not None:
             built = program.rebuilt(self.program, self.scope(), mutated, renamed, functional=functional)

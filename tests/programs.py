@@ -9,7 +9,6 @@ import dataclasses
 
 import torch
 from hypothesis import strategies as st
-
 from oracle import aten, copies
 
 VIEWS, WRITES, READS, MOVES = {}, {}, {}, {}
@@ -196,4 +195,6 @@ def programs(without=(), forms=("contiguous", "permuted", "offset", "gaps", "ali
     step = st.tuples(name, st.integers(0, 5), number, number, number)
     layout = st.tuples(st.sampled_from([(4, 4), (4, 6), (6,), (4, 2, 3), (5, 4)]), st.sampled_from(forms))
     outputs = st.lists(number, min_size=1, max_size=4)
-    return st.builds(Program, st.lists(layout, min_size=1, max_size=2), st.lists(step, min_size=5, max_size=16), outputs)
+    return st.builds(
+        Program, st.lists(layout, min_size=1, max_size=2), st.lists(step, min_size=5, max_size=16), outputs
+    )

@@ -8,15 +8,15 @@ import inspect
 import pytest
 import torch
 import torch.nn.functional as F
+from cases import field
+from cases.workloads import IN_PLACE_TABLE
+from oracle import assert_no_writes, assert_same_call, aten, module, ops, run_aot
 from torch import nn
 from torch._functorch.aot_autograd import aot_export_module as stock_aot_export_module
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import refunc
-from cases import field
-from cases.workloads import IN_PLACE_TABLE
-from oracle import assert_no_writes, assert_same_call, aten, module, ops, run_aot
 
 MODES = {
     "no_grad": (torch.no_grad, {}),
@@ -48,7 +48,9 @@ def test_entries_apply_in_every_mode(mode, inplace):
     context, options = MODES[mode]
     model, x = Block(inplace), torch.randn(2, 5, 8)
     with context():
-        graph, signature = refunc.aot_export_module(model, (x,), decompositions=IN_PLACE_TABLE, trace_joint=False, **options)
+        graph, signature = refunc.aot_export_module(
+            model, (x,), decompositions=IN_PLACE_TABLE, trace_joint=False, **options
+        )
     assert_decomposed(graph)
     assert signature.parameters == ["project.weight", "project.bias"]
     assert_same_call(model, run_aot(graph, signature, model), (x,))
@@ -58,7 +60,9 @@ def assert_joint_equals_eager(model, x, table):
     graph, _ = refunc.aot_export_module(model, (x,), decompositions=table, trace_joint=True, output_loss_index=0)
     assert_no_writes(graph)
     (loss,) = model(x)
-    torch.testing.assert_close(tuple(graph(*model.parameters(), x)), (loss, *torch.autograd.grad(loss, list(model.parameters()))))
+    torch.testing.assert_close(
+        tuple(graph(*model.parameters(), x)), (loss, *torch.autograd.grad(loss, list(model.parameters())))
+    )
     return graph
 
 
@@ -97,7 +101,9 @@ def test_custom_backward_beside_a_hard_write_is_refused():
 @pytest.mark.parametrize("inplace", [False, True])
 def test_keyword_arguments(inplace):
     model, x, kwargs = Block(inplace), torch.randn(2, 5, 8), {"scale": torch.tensor(3.0)}
-    graph, signature = refunc.aot_export_module(model, (x,), kwargs=kwargs, decompositions=IN_PLACE_TABLE, trace_joint=False)
+    graph, signature = refunc.aot_export_module(
+        model, (x,), kwargs=kwargs, decompositions=IN_PLACE_TABLE, trace_joint=False
+    )
     torch.testing.assert_close(run_aot(graph, signature, model)(x, **kwargs), model(x, **kwargs))
 
 
@@ -111,7 +117,9 @@ def test_dynamic_shapes(inplace, through):
         program = torch.export.export(model, (x,), dynamic_shapes=({1: torch.export.Dim("n")},))
         given, options = program.module(check_guards=False), {}
         x = program.graph.find_nodes(op="placeholder")[-1].meta["val"]
-    graph, signature = refunc.aot_export_module(given, (x,), decompositions=IN_PLACE_TABLE, trace_joint=False, **options)
+    graph, signature = refunc.aot_export_module(
+        given, (x,), decompositions=IN_PLACE_TABLE, trace_joint=False, **options
+    )
     assert_decomposed(graph)
     assert_same_call(model, run_aot(graph, signature, model), (torch.randn(3, 9, 8),))
 
@@ -131,7 +139,10 @@ def test_chain_from_attention_to_copy():
         aten._scaled_dot_product_flash_attention_for_cpu.default: kernel,
         aten.masked_fill_.Scalar: lambda x, mask, value: x.copy_(torch.where(mask, value, x)),
     }
-    model, x = module(lambda self, x: (F.scaled_dot_product_attention(x, x, x, is_causal=True),)), torch.randn(1, 2, 4, 8)
+    model, x = (
+        module(lambda self, x: (F.scaled_dot_product_attention(x, x, x, is_causal=True),)),
+        torch.randn(1, 2, 4, 8),
+    )
     with torch.inference_mode():
         with pytest.raises(AssertionError, match="copy_"):
             stock_aot_export_module(model, (x,), decompositions=table, trace_joint=False)
@@ -149,11 +160,25 @@ def test_entry_applies_inside_other_composite_calls():
     assert_same_call(model, run_aot(graph, signature, model), (x,))
 
 
-@pytest.mark.parametrize("name", ["table_keyed_by_inplace_op", "table_keyed_by_custom_op", "custom_op_on_view", "batch_norm_training", "stacked_kv_cache", "cond_writes_buffer", "write_inside_no_grad", "buffer_saved_then_updated"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "table_keyed_by_inplace_op",
+        "table_keyed_by_custom_op",
+        "custom_op_on_view",
+        "batch_norm_training",
+        "stacked_kv_cache",
+        "cond_writes_buffer",
+        "write_inside_no_grad",
+        "buffer_saved_then_updated",
+    ],
+)
 @pytest.mark.parametrize("pre_dispatch", [False, True])
 def test_writes_of_the_model_itself(name, pre_dispatch):
     case, reference = field.CASES[name](), field.CASES[name]().module
-    graph, signature = refunc.aot_export_module(case.module, case.args, decompositions=case.decompositions, trace_joint=False, pre_dispatch=pre_dispatch)
+    graph, signature = refunc.aot_export_module(
+        case.module, case.args, decompositions=case.decompositions, trace_joint=False, pre_dispatch=pre_dispatch
+    )
     assert_no_writes(graph)
     assert not case.decompositions or not {"hardswish", "auto_functionalized_v2"} & set(ops(graph))
     for _ in range(2):
@@ -163,9 +188,19 @@ def test_writes_of_the_model_itself(name, pre_dispatch):
 
 def test_without_a_table_or_a_write_it_is_stock():
     model, x = Block(), torch.randn(2, 5, 8)
-    ours, stock = (export(model, (x,), trace_joint=False) for export in (refunc.aot_export_module, stock_aot_export_module))
+    ours, stock = (
+        export(model, (x,), trace_joint=False) for export in (refunc.aot_export_module, stock_aot_export_module)
+    )
     assert ours[0].code == stock[0].code and dataclasses.asdict(ours[1]) == dataclasses.asdict(stock[1])
-    assert list(inspect.signature(refunc.aot_export_module).parameters) == list(inspect.signature(stock_aot_export_module).parameters)
+    assert list(inspect.signature(refunc.aot_export_module).parameters) == list(
+        inspect.signature(stock_aot_export_module).parameters
+    )
+
+
+def test_written_inputs_that_alias_are_refused():
+    x = torch.randn(4)
+    with pytest.raises(refunc.RefuncError, match="share storage"):
+        refunc.aot_export_module(module(lambda self, a, b: (a.add_(1).sum() + b,)), (x, x[1:]), trace_joint=False)
 
 
 def test_fake_model_and_inputs():
@@ -196,11 +231,37 @@ def test_backend_trains_a_step_with_eager_gradients(dynamic):
         each(x)[0].backward()
     assert len(seen) == 2
     assert_decomposed(seen[0])
-    torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in eager.parameters()], rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(
+        [p.grad for p in model.parameters()], [p.grad for p in eager.parameters()], rtol=1e-4, atol=1e-5
+    )
     torch.testing.assert_close(model.state_dict(), eager.state_dict())
 
 
-@pytest.mark.parametrize("name", ["unfold_with_gaps", "custom_op_on_view", "masked_fill_on_input_view", "stacked_kv_cache", "cond_writes_buffer", "parameter_rescaled", "boolean_mask_assignment"])
+@pytest.mark.parametrize(
+    "inner",
+    [Reversed.apply, lambda x: torch.utils.checkpoint.checkpoint(lambda x: x.sin().mul_(2), x, use_reentrant=False)],
+    ids=["custom function", "checkpoint"],
+)
+def test_backend_writes_to_the_result_of_a_subgraph(inner):
+    def fn(x):
+        return inner(x).relu_().sum()
+
+    x = torch.randn(5, requires_grad=True)
+    torch.testing.assert_close(*(torch.autograd.grad(each(x), x) for each in (compiled(fn)[0], fn)))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "unfold_with_gaps",
+        "custom_op_on_view",
+        "masked_fill_on_input_view",
+        "stacked_kv_cache",
+        "cond_writes_buffer",
+        "parameter_rescaled",
+        "boolean_mask_assignment",
+    ],
+)
 def test_backend_in_inference(name):
     case = field.CASES[name]()
     fast, seen = compiled(case.module)

@@ -4,13 +4,13 @@ import copy
 
 import pytest
 import torch
+from cases.decoder import Decoder
+from cases.workloads import IN_PLACE_TABLE
+from oracle import aten, module, ops
 from torch.export import Dim
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 import refunc
-from cases.decoder import Decoder
-from cases.workloads import IN_PLACE_TABLE
-from oracle import aten, module, ops
 from refunc import passes
 
 

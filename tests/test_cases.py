@@ -5,11 +5,11 @@ from unittest import mock
 
 import pytest
 import torch
+from cases import aliasing, field
+from oracle import assert_no_writes, assert_same_call, assert_same_module, check, module, run_aot, trace
 from torch.utils import _pytree as pytree
 
 import refunc
-from cases import aliasing, field
-from oracle import assert_no_writes, assert_same_call, assert_same_module, check, module, run_aot, trace
 
 REMEDIES = {"as_strided_past_input": "Pass in the whole tensor", "write_through_data": "no_grad"}
 each_aliasing_case = pytest.mark.parametrize("case", aliasing.CASES.values(), ids=aliasing.CASES)
@@ -60,7 +60,9 @@ def reloaded(program):
 
 @pytest.mark.filterwarnings("ignore:the decomposition table has a cycle")
 @pytest.mark.parametrize("name", [name for name in field.CASES if name not in REMEDIES])
-@pytest.mark.parametrize("then", [lambda p: p, reloaded, lambda p: p.run_decompositions()], ids=["as is", "saved", "lowered"])
+@pytest.mark.parametrize(
+    "then", [lambda p: p, reloaded, lambda p: p.run_decompositions()], ids=["as is", "saved", "lowered"]
+)
 def test_field_case_equals_eager_over_two_calls(name, then):
     case = field.CASES[name]()
     spies = {op: mock.Mock(side_effect=entry) for op, entry in (case.decompositions or {}).items()}

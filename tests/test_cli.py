@@ -10,10 +10,10 @@ import zipfile
 
 import pytest
 import torch
-
-import refunc
 from cases import field, workloads
 from oracle import assert_no_writes, module
+
+import refunc
 from refunc.cli import main
 
 
@@ -53,7 +53,12 @@ def test_check_lists_writes_with_source_lines(model, capsys):
     assert "self.total.add_(y.sum())" in capsys.readouterr().out
     assert run("check", model, "--json") == 1
     first, _ = json.loads(capsys.readouterr().out)["writes"]
-    assert (first["op"], first["storage"], first["path"], first["source"]["function"]) == ("aten.mul_.Tensor", "add", ["select"], "forward")
+    assert (first["op"], first["storage"], first["path"], first["source"]["function"]) == (
+        "aten.mul_.Tensor",
+        "add",
+        ["select"],
+        "forward",
+    )
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -118,7 +123,9 @@ def test_refusal_keeps_the_old_output(tmp_path, capsys):
 
 def command_line(*argv, **options):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    return subprocess.run([sys.executable, "-m", "refunc", *map(str, argv)], text=True, env=environment, stdout=subprocess.PIPE, **options)
+    return subprocess.run(
+        [sys.executable, "-m", "refunc", *map(str, argv)], text=True, env=environment, stdout=subprocess.PIPE, **options
+    )
 
 
 def test_unknown_custom_op(tmp_path):

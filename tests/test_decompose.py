@@ -3,14 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from cases.workloads import IN_PLACE_TABLE
+from oracle import assert_no_writes, assert_same_call, assert_same_module, aten, module, ops, run_aot, trace
 from torch._decomp import decomposition_table, get_decompositions
 from torch._functorch.aot_autograd import aot_export_module as stock_aot_export_module
 from torch._inductor.decomposition import select_decomp_table
 from torch.export import Dim
 
 import refunc
-from cases.workloads import IN_PLACE_TABLE
-from oracle import assert_no_writes, assert_same_call, assert_same_module, aten, module, ops, run_aot, trace
 
 
 def decomposed(fn, table, *args):
@@ -38,7 +38,9 @@ def test_what_an_entry_and_the_stage_emit_goes_through_the_table():
 
 def test_equal_calls_trace_the_entry_once():
     seen = []
-    decomposed(lambda x: F.silu(F.silu(F.silu(x))), {aten.silu: lambda x: seen.append(1) or x.sigmoid() * x}, torch.randn(3))
+    decomposed(
+        lambda x: F.silu(F.silu(F.silu(x))), {aten.silu: lambda x: seen.append(1) or x.sigmoid() * x}, torch.randn(3)
+    )
     assert len(seen) == 1
 
 
@@ -100,7 +102,10 @@ def test_entry_that_computes_with_a_dynamic_size():
 
 
 def test_entry_with_a_data_dependent_size():
-    model, x = module(lambda self, x: x.masked_select(x > 0).mul_(2).sum() + x.masked_select(x < 0).shape[0]), torch.randn(6)
+    model, x = (
+        module(lambda self, x: x.masked_select(x > 0).mul_(2).sum() + x.masked_select(x < 0).shape[0]),
+        torch.randn(6),
+    )
     table = {aten.masked_select.default: lambda x, mask: x[mask.nonzero().squeeze_(1)]}
     program = refunc.export(model, (x,), decompositions=table)
     assert "masked_select" not in ops(program)
@@ -127,7 +132,7 @@ CONSTANTS = {
 
 @pytest.mark.parametrize("name", CONSTANTS)
 def test_constant_in_an_entry(name):
-    model, x, table = module(lambda self, x: (x.relu(),)), torch.randn(3), {aten.relu.default: CONSTANTS[name]}
+    model, x, table = (module(lambda self, x: (x.relu(),)), torch.randn(3), {aten.relu.default: CONSTANTS[name]})
     program = torch.export.export(model, (x,))
     results = [refunc.functionalize(program, decompositions=table), refunc.run_decompositions(program, table)]
     if name != "large":
@@ -144,7 +149,10 @@ def test_wrapped_table_suits_every_stock_entry_point():
     assert table.keys() == IN_PLACE_TABLE.keys()
     program = torch.export.export(model, (x,), dynamic_shapes=({2: Dim("n")},)).run_decompositions(table)
     assert_same_module(model, program, (torch.randn(1, 2, 7, 8),))
-    graphs = [stock_aot_export_module(model, (x,), decompositions=table, trace_joint=False, pre_dispatch=each)[0] for each in (False, True)]
+    graphs = [
+        stock_aot_export_module(model, (x,), decompositions=table, trace_joint=False, pre_dispatch=each)[0]
+        for each in (False, True)
+    ]
     graphs += [trace(model, x, mode=mode, decomposition_table=table) for mode in ("real", "fake", "symbolic")]
     for graph in graphs:
         assert "silu" not in ops(graph)
@@ -168,13 +176,19 @@ LEAKING = {
     aten.polar.default: lambda x: torch.polar(x, x + 1),
     aten.constant_pad_nd.default: lambda x: torch.constant_pad_nd(x, (1, 2, -1, 1), 0.5),
     aten.diagonal_scatter.default: lambda x: torch.diagonal_scatter(x, x[0] * 2),
-    aten._native_batch_norm_legit_no_training.default: lambda x: aten._native_batch_norm_legit_no_training(x, None, None, *statistics(), 0.1, 1e-5)[0],
-    aten.native_batch_norm.default: lambda x: aten.native_batch_norm(x, None, None, *(s := statistics()), True, 0.1, 1e-5)[0] + s[0],
+    aten._native_batch_norm_legit_no_training.default: lambda x: aten._native_batch_norm_legit_no_training(
+        x, None, None, *statistics(), 0.1, 1e-5
+    )[0],
+    aten.native_batch_norm.default: lambda x: (
+        aten.native_batch_norm(x, None, None, *(s := statistics()), True, 0.1, 1e-5)[0] + s[0]
+    ),
     aten._pad_circular.default: lambda x: aten._pad_circular(x[None], [1, 2]),
     aten.instance_norm.default: lambda x: F.instance_norm(x[None], *(s := statistics())) + s[1],
     aten.linalg_matrix_power.default: lambda x: torch.linalg.matrix_power(x, 0),
     aten.scaled_dot_product_attention.default: lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5),
-    aten._scaled_dot_product_attention_math.default: lambda x: aten._scaled_dot_product_attention_math(x, x, x, None, 0.5)[0],
+    aten._scaled_dot_product_attention_math.default: lambda x: aten._scaled_dot_product_attention_math(
+        x, x, x, None, 0.5
+    )[0],
     aten.cosine_embedding_loss.default: lambda x: F.cosine_embedding_loss(x, x.t(), torch.ones(4)),
     aten.hinge_embedding_loss.default: lambda x: F.hinge_embedding_loss(x, torch.ones(4, 4)),
     aten.cosine_similarity.default: lambda x: F.cosine_similarity(x, x.t()),
@@ -208,7 +222,10 @@ def test_torch_entry_that_emits_a_write(op, torch_tables):
     for entry in entries.values():
         graph, signature = refunc.aot_export_module(model, (x,), decompositions={op: entry}, trace_joint=False)
         program = torch.export.export(model, (x,))
-        results = [refunc.run_decompositions(program, {op: entry}), refunc.functionalize(program, decompositions={op: entry})]
+        results = [
+            refunc.run_decompositions(program, {op: entry}),
+            refunc.functionalize(program, decompositions={op: entry}),
+        ]
         for result in (graph, *results):
             assert_no_writes(result)
         assert_same_call(model, run_aot(graph, signature, model), (x,), aliasing=False)

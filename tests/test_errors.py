@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from oracle import aten, module, trace
 from torch import nn
 
 import refunc
-from oracle import aten, module, trace
 
 
 def assert_refused(graph, match, *args, **options):
@@ -14,7 +14,9 @@ def assert_refused(graph, match, *args, **options):
     state = torch.get_rng_state(), torch.is_grad_enabled()
     with pytest.raises(refunc.RefuncError, match=match) as caught:
         refunc.functionalize(graph, *args, inplace=True, **options)
-    assert [(node, node.format_node(), node.meta.keys()) for node in top.graph.nodes] == [(n, t, m.keys()) for n, t, m in before]
+    assert [(node, node.format_node(), node.meta.keys()) for node in top.graph.nodes] == [
+        (n, t, m.keys()) for n, t, m in before
+    ]
     assert torch.equal(torch.get_rng_state(), state[0]) and torch.is_grad_enabled() == state[1]
     return str(caught.value)
 
@@ -105,7 +107,12 @@ def broken(x):
 
 @pytest.mark.parametrize(
     ("entry", "match"),
-    [(broken, "ValueError: no luck"), (lambda x: x[0], "shape"), (lambda x: x.double(), "dtype"), (lambda x: None, "None")],
+    [
+        (broken, "ValueError: no luck"),
+        (lambda x: x[0], "shape"),
+        (lambda x: x.double(), "dtype"),
+        (lambda x: None, "None"),
+    ],
 )
 def test_entry_that_fails(entry, match):
     model, x = module(lambda self, x: (nn.functional.silu((x + 1).mul_(2)),)), torch.ones(2, 3)
@@ -117,6 +124,13 @@ def test_entry_that_fails(entry, match):
         refunc.aot_export_module(model, (x,), decompositions=table, trace_joint=False)
 
 
+def test_entry_with_state_of_its_own():
+    calls = torch.zeros(2)
+    table = {aten.sin.default: lambda x: x + calls.add_(1)}
+    assert_refused(trace(torch.sin, torch.ones(2)), "tensor from outside", decompositions=table)
+    assert not calls.any()
+
+
 @pytest.mark.parametrize("table", [[aten.silu.default], {"silu": torch.sigmoid}, {aten.silu.default: 3}])
 def test_something_that_is_no_table(table):
     assert_refused(trace(torch.sin, torch.ones(2)), "table", decompositions=table)
@@ -125,9 +139,18 @@ def test_something_that_is_no_table(table):
 def test_callers_modes_are_untouched_and_do_not_matter():
     graph = trace(lambda x: (x @ x).addmm_(x, x), torch.ones(2, 2))
     expected = refunc.functionalize(graph).code
-    for context in (torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"), torch._subclasses.FakeTensorMode()):
+    for context in (
+        torch.inference_mode(),
+        torch.autocast("cpu"),
+        torch.device("meta"),
+        torch._subclasses.FakeTensorMode(),
+    ):
         with context:
-            state = torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu"), torch.is_grad_enabled()
+            state = (torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu"), torch.is_grad_enabled())
             result = refunc.functionalize(graph)
-            assert state == (torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu"), torch.is_grad_enabled())
+            assert state == (
+                torch.is_inference_mode_enabled(),
+                torch.is_autocast_enabled("cpu"),
+                torch.is_grad_enabled(),
+            )
         assert result.code == expected

@@ -3,10 +3,10 @@
 import networkx as nx
 import pytest
 import torch
+from oracle import aten, module, trace
 from torch import nn
 
 import refunc
-from oracle import aten, module, trace
 
 
 def forward(self, x):
@@ -58,7 +58,12 @@ def test_verify_sees_writes_that_no_schema_declares():
 
 @pytest.mark.parametrize(
     "fn",
-    [lambda x, y: x.copy_(y) * 2, lambda x, y: (x * 1).copy_(y), lambda x, y: x[0].copy_(y[0]), lambda x, y: (x.copy_(y), x.copy_(y))],
+    [
+        lambda x, y: x.copy_(y) * 2,
+        lambda x, y: (x * 1).copy_(y),
+        lambda x, y: x[0].copy_(y[0]),
+        lambda x, y: (x.copy_(y), x.copy_(y)),
+    ],
     ids=["not last", "not an input", "a view", "twice"],
 )
 def test_verify_allows_only_one_final_copy_into_an_input(fn):

@@ -7,18 +7,21 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from cases import workloads
+from cases.decoder import Decoder
+from oracle import assert_no_writes, assert_same_module, module, ops, run_aot
 from torch import nn
 from torch.export import Dim
 
 import refunc
-from cases import workloads
-from cases.decoder import Decoder
-from oracle import assert_no_writes, assert_same_module, module, ops, run_aot
 
 
 def pretrained(name, kind):
     model = kind.from_pretrained(name, attn_implementation="sdpa", dtype=torch.float32).eval()
-    return module(lambda self, ids: self.model(input_ids=ids, **({"use_cache": False} if "gpt" in name else {})).logits, model=model), (torch.randint(1000, (1, 12)),)
+    return module(
+        lambda self, ids: self.model(input_ids=ids, **({"use_cache": False} if "gpt" in name else {})).logits,
+        model=model,
+    ), (torch.randint(1000, (1, 12)),)
 
 
 MODELS = {
@@ -33,7 +36,7 @@ def language_model(request):
     model, args = MODELS[request.param]()
     with torch.no_grad():
         expected = model(*args)
-    return torch.export.export(module(lambda self, ids: (self.inner(ids),), inner=model), args), args, expected
+    return (torch.export.export(module(lambda self, ids: (self.inner(ids),), inner=model), args), args, expected)
 
 
 @pytest.mark.parametrize("route", ["no_grad", "inference_mode", "pre_dispatch", "run_decompositions"])
@@ -47,7 +50,9 @@ def test_language_model_with_in_place_entries(language_model, route):
     else:
         given = program.module(check_guards=False)
         with getattr(torch, route, contextlib.nullcontext)():
-            result, signature = refunc.aot_export_module(given, args, decompositions=table, trace_joint=False, pre_dispatch=route == "pre_dispatch")
+            result, signature = refunc.aot_export_module(
+                given, args, decompositions=table, trace_joint=False, pre_dispatch=route == "pre_dispatch"
+            )
         call = run_aot(result, signature, given)
     assert used and all(table[op].called for op in used)
     assert not any("scaled_dot" in op or op == "silu" for op in ops(result))
@@ -69,7 +74,12 @@ def generate(step, prompt, count=16):
 
 def test_decoder_with_a_cache_generates_eager_tokens():
     model, prompt, length = Decoder().eval(), torch.randint(50, (1, 5)), Dim("length", min=1, max=16)
-    program = refunc.export(model, (prompt, torch.arange(5)), dynamic_shapes=({1: length}, {0: length}), decompositions=workloads.IN_PLACE_TABLE)
+    program = refunc.export(
+        model,
+        (prompt, torch.arange(5)),
+        dynamic_shapes=({1: length}, {0: length}),
+        decompositions=workloads.IN_PLACE_TABLE,
+    )
     assert_no_writes(program)
     expected = generate(model, prompt)
     assert len(set(expected)) > 4 and generate(program.module(), prompt) == expected
@@ -78,7 +88,13 @@ def test_decoder_with_a_cache_generates_eager_tokens():
 class Residual(nn.Module):
     def __init__(self):
         super().__init__()
-        self.path = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8))
+        self.path = nn.Sequential(
+            nn.Conv2d(8, 8, 3, padding=1),
+            nn.BatchNorm2d(8),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(8, 8, 3, padding=1),
+            nn.BatchNorm2d(8),
+        )
 
     def forward(self, x):
         y = self.path(x)
@@ -93,7 +109,10 @@ def test_resnet_in_training_has_eager_statistics_and_gradients(layout):
     program = refunc.export(copy.deepcopy(model), batches[0])
     assert_no_writes(program)
     assert_same_module(model, program, *batches)
-    gradients = [torch.autograd.grad(each(*batches[0]).sum(), each.get_parameter("0.weight")) for each in (program.module(), model)]
+    gradients = [
+        torch.autograd.grad(each(*batches[0]).sum(), each.get_parameter("0.weight"))
+        for each in (program.module(), model)
+    ]
     torch.testing.assert_close(*gradients)
 
 
@@ -103,7 +122,15 @@ def test_adamw_step(fused):
 
     def step(self, *grads):
         state = [[getattr(self, f"{kind}{i}") for i in range(2)] for kind in ("p", "m", "v", "t")]
-        options = {"beta1": 0.9, "beta2": 0.999, "lr": 0.01, "weight_decay": 0.1, "eps": 1e-8, "amsgrad": False, "maximize": False}
+        options = {
+            "beta1": 0.9,
+            "beta2": 0.999,
+            "lr": 0.01,
+            "weight_decay": 0.1,
+            "eps": 1e-8,
+            "amsgrad": False,
+            "maximize": False,
+        }
         with torch.no_grad():
             adamw(state[0], list(grads), state[1], state[2], [], state[3], foreach=False, fused=fused, **options)
         return state[0][0].sum()

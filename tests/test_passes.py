@@ -5,14 +5,14 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from cases.workloads import IN_PLACE_TABLE
+from oracle import assert_no_writes, assert_same_call, assert_same_module, aten, calls, module, ops, trace
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.export import Dim, ExportedProgram
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 import refunc
-from cases.workloads import IN_PLACE_TABLE
-from oracle import assert_no_writes, assert_same_call, assert_same_module, aten, calls, module, ops, trace
 from refunc import passes
 
 EVERY_PASS = [
@@ -104,7 +104,11 @@ def test_attention(name, level):
     assert not any("scaled_dot" in op for op in ops(result))
     assert "_unsafe_view" not in ops(result) or "_unsafe_view" in ops(graph)
     # Eager's fused kernel rounds its weights to half precision, so the two differ by one rounding.
-    close = {"atol": 2 * torch.finfo(args[0].dtype).eps, "rtol": torch.finfo(args[0].dtype).eps} if args[0].itemsize == 2 else {}
+    close = (
+        {"atol": 2 * torch.finfo(args[0].dtype).eps, "rtol": torch.finfo(args[0].dtype).eps}
+        if args[0].itemsize == 2
+        else {}
+    )
     assert_same_call(fn, runnable(result), args, **close)
 
 
@@ -144,7 +148,9 @@ def test_cuda_kernel_traced_on_the_cpu(name):
     with FakeTensorMode() as mode:
         graph = torch.fx.experimental.proxy_tensor.make_fx(CUDA_KERNELS[name])(mode.from_tensor(q), mode.from_tensor(k))
     visible = torch.ones(3, 5, dtype=torch.bool).tril(2 if name == "flash" else 0)
-    torch.testing.assert_close(passes.DecomposeSDPA()(graph).graph_module(q, k), F.scaled_dot_product_attention(q, k, k, visible))
+    torch.testing.assert_close(
+        passes.DecomposeSDPA()(graph).graph_module(q, k), F.scaled_dot_product_attention(q, k, k, visible)
+    )
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -221,7 +227,7 @@ def with_dropout_clones(fn, x):
         lambda x: F.dropout(x, 0.5, True) + 1,
         lambda x: copying_dropout(x).t(),
         lambda x: (y := x + 1, copying_dropout(y)),
-        lambda x: (copying_dropout(y := x + 1).add_(1) + y),
+        lambda x: copying_dropout(y := x + 1).add_(1) + y,
         lambda x: copying_dropout(y := x + 1) + y.add_(1),
         lambda x: copying_dropout(x[:, :2]).view(-1) + 1,
         lambda x: copying_dropout(x[1:]).as_strided((2,), (1,), 1) + 1,

@@ -6,6 +6,8 @@ import operator
 import pytest
 import torch
 import torch.nn.functional as F
+from oracle import assert_no_writes, assert_same_call, assert_same_module, assert_surgical, module, ops, trace
+from test_cases import reloaded
 from torch import nn
 from torch._higher_order_ops import map as map_over
 from torch._higher_order_ops import scan, while_loop
@@ -13,8 +15,6 @@ from torch.export import Dim
 from torch.export.experimental import _export_forward_backward
 
 import refunc
-from oracle import assert_no_writes, assert_same_call, assert_same_module, assert_surgical, module, ops, trace
-from test_cases import reloaded
 
 higher_order = torch.ops.higher_order
 
@@ -45,7 +45,9 @@ def test_writes_go_into_the_signature():
         self.count.add_(1)
         return x.add_(self.count) * self.weight
 
-    result = check_export(forward, (torch.ones(2),), buffers={"count": torch.zeros(2)}, weight=nn.Parameter(torch.ones(2)))
+    result = check_export(
+        forward, (torch.ones(2),), buffers={"count": torch.zeros(2)}, weight=nn.Parameter(torch.ones(2))
+    )
     assert [(spec.kind.name, spec.target) for spec in result.graph_signature.output_specs] == [
         ("PARAMETER_MUTATION", "weight"),
         ("BUFFER_MUTATION", "count"),
@@ -105,7 +107,9 @@ def test_plain_attribute_becomes_a_buffer_and_the_module_is_untouched():
 def test_preserved_call_signature_follows_a_replaced_node():
     model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(inplace=True), nn.Linear(2, 2))
     program = torch.export.export(model, (torch.ones(2),), preserve_module_call_signature=("1",))
-    torch.testing.assert_close(torch.export.unflatten(refunc.functionalize(program))(torch.ones(2)), model(torch.ones(2)))
+    torch.testing.assert_close(
+        torch.export.unflatten(refunc.functionalize(program))(torch.ones(2)), model(torch.ones(2))
+    )
 
 
 def test_new_write_in_a_program_with_tokens_and_mutations():
@@ -118,7 +122,12 @@ def test_new_write_in_a_program_with_tokens_and_mutations():
     program = torch.export.export(copy.deepcopy(model), (torch.ones(2),)).run_decompositions({})
     next(node for node in program.graph.nodes if "sin" in node.name).target = torch.ops.aten.sin_.default
     result = refunc.functionalize(program)
-    assert [spec.kind.name for spec in result.graph_signature.output_specs] == ["TOKEN", "BUFFER_MUTATION", "USER_INPUT_MUTATION", "USER_OUTPUT"]
+    assert [spec.kind.name for spec in result.graph_signature.output_specs] == [
+        "TOKEN",
+        "BUFFER_MUTATION",
+        "USER_INPUT_MUTATION",
+        "USER_OUTPUT",
+    ]
     x = torch.ones(2)
     assert torch.equal(result.module()(x), x) and torch.equal(x, torch.ones(2).sin())
 
@@ -126,9 +135,37 @@ def test_new_write_in_a_program_with_tokens_and_mutations():
 def test_joint_program():
     model, x = module(lambda self, x: F.silu(self.linear(x)).sum(), linear=nn.Linear(3, 3)), torch.randn(2, 3)
     joint = _export_forward_backward(torch.export.export(model, (x,)))
-    result = refunc.functionalize(joint, decompositions={torch.ops.aten.sigmoid.default: lambda x: x.neg().exp_().add_(1).reciprocal_()})
-    assert "exp" in ops(result) and [s.kind for s in result.graph_signature.output_specs] == [s.kind for s in joint.graph_signature.output_specs]
+    result = refunc.functionalize(
+        joint, decompositions={torch.ops.aten.sigmoid.default: lambda x: x.neg().exp_().add_(1).reciprocal_()}
+    )
+    assert "exp" in ops(result) and [s.kind for s in result.graph_signature.output_specs] == [
+        s.kind for s in joint.graph_signature.output_specs
+    ]
     torch.testing.assert_close(*(each.graph_module(*model.parameters(), x) for each in (result, joint)))
+
+
+def test_buffers_that_overlap_stay_in_step():
+    flat = torch.zeros(5)
+    check_export(
+        lambda self, x: self.a.add_(x) + self.b.mul_(2), (torch.randn(3),), buffers={"a": flat[:3], "b": flat[2:]}
+    )
+
+
+def test_user_inputs_that_alias_in_the_example():
+    x = torch.randn(4)
+    check_export(lambda self, a, b: a.add_(1).sum() + b.mul_(2), (x, x[1:]))
+
+
+def test_writes_around_vmap():
+    def escaping(self, x):
+        y = x + 1
+        torch.vmap(lambda row: row.add_(1))(y)
+        return y
+
+    model, x = module(lambda self, x: torch.vmap(lambda row: (row * 2).add_(1))(x).mul_(2)), torch.randn(3, 2)
+    assert_same_module(model, refunc.export(model, (x,)), (x,))
+    with pytest.raises(refunc.RefuncError, match=r"torch\.func transform"):
+        refunc.export(module(escaping), (x,))
 
 
 # Regions
@@ -203,7 +240,13 @@ def test_nested_cond_writes_a_view_of_a_buffer():
         return torch.cond(x.sum() > 0, record, lambda x: x - self.total, (x,)) + self.total
 
     with torch.no_grad():
-        check_export(forward, (torch.full((3,), 2.0),), (torch.full((3,), 0.5),), (-torch.ones(3),), buffers={"total": torch.zeros(3)})
+        check_export(
+            forward,
+            (torch.full((3,), 2.0),),
+            (torch.full((3,), 0.5),),
+            (-torch.ones(3),),
+            buffers={"total": torch.zeros(3)},
+        )
 
 
 def test_while_loop_writes_a_buffer():
@@ -215,7 +258,9 @@ def test_while_loop_writes_a_buffer():
         with torch.no_grad():
             return while_loop(lambda i, x: i < turns, body, (torch.tensor(0), x))[1]
 
-    check_export(forward, (torch.randn(3), torch.tensor(3)), (torch.randn(3), torch.tensor(0)), buffers={"total": torch.zeros(3)})
+    check_export(
+        forward, (torch.randn(3), torch.tensor(3)), (torch.randn(3), torch.tensor(0)), buffers={"total": torch.zeros(3)}
+    )
 
 
 def test_while_loop_writes_its_carried_input_on_the_first_turn_only():
@@ -259,7 +304,9 @@ def test_scan_writes_every_kind_of_operand():
 
 
 def test_map_that_writes_a_shared_operand_becomes_a_scan():
-    graph = loop_graph(higher_order.map_impl, lambda row, total: (total.add_(row.neg_()) * 2,), [torch.ones(2), torch.ones(2)], (1, 1))
+    graph = loop_graph(
+        higher_order.map_impl, lambda row, total: (total.add_(row.neg_()) * 2,), [torch.ones(2), torch.ones(2)], (1, 1)
+    )
     args = (torch.randn(3, 2), torch.randn(2))
     result = refunc.functionalize(graph, args)
     assert "scan" in ops(result)
@@ -286,7 +333,9 @@ def test_custom_op_that_writes_and_returns(with_spare):
         y = x + 1
         return bump_([y[0], self.total], y[1] if with_spare else None).mul_(2), y
 
-    assert "auto_functionalized_v2" in ops(check_export(forward, (torch.randn(2, 3),), buffers={"total": torch.zeros(3)}))
+    assert "auto_functionalized_v2" in ops(
+        check_export(forward, (torch.randn(2, 3),), buffers={"total": torch.zeros(3)})
+    )
 
 
 # Dynamic sizes
@@ -315,7 +364,9 @@ def test_write_at_a_position_from_the_data():
         self.cache[start].mul_(2)
         return self.cache[: start + 2].sum()
 
-    check_export(forward, (torch.randn(2), torch.tensor(1)), (torch.randn(2), torch.tensor(5)), buffers={"cache": torch.zeros(8)})
+    check_export(
+        forward, (torch.randn(2), torch.tensor(1)), (torch.randn(2), torch.tensor(5)), buffers={"cache": torch.zeros(8)}
+    )
 
 
 def test_write_through_a_view_of_a_data_dependent_size():

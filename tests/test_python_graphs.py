@@ -5,10 +5,10 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from oracle import assert_no_writes, assert_same_call, assert_same_module, module
 from torch import nn
 
 import refunc
-from oracle import assert_no_writes, assert_same_call, assert_same_module, module
 
 
 def method(x):
@@ -50,7 +50,9 @@ def writes_its_input(x):
 def dynamo_graph(fn, *args, dynamic=False):
     seen = []
     torch._dynamo.reset()
-    torch.compile(fn, backend=lambda graph, inputs: seen.append((graph, inputs)) or graph, fullgraph=True, dynamic=dynamic)(*copy.deepcopy(args))
+    torch.compile(
+        fn, backend=lambda graph, inputs: seen.append((graph, inputs)) or graph, fullgraph=True, dynamic=dynamic
+    )(*copy.deepcopy(args))
     return seen[0][0]
 
 

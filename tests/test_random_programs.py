@@ -4,11 +4,11 @@ import os
 
 import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
+from oracle import assert_no_writes, assert_same_module, check, copies, module, tensors
+from programs import MOVES, NO_GRADIENT, STATIC_ONLY, programs
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import refunc
-from oracle import assert_no_writes, assert_same_module, check, copies, module, tensors
-from programs import MOVES, NO_GRADIENT, STATIC_ONLY, programs
 
 EXAMPLES = int(os.environ.get("REFUNC_EXAMPLES", "300"))
 DENSE = ("contiguous", "permuted")

@@ -1,16 +1,13 @@
 """The core rewrite, on GraphModules: the answer, and the exact ops that are left."""
 
-import operator
-
 import pytest
 import torch
 import torch.nn.functional as F
+from cases import aliasing, workloads
+from oracle import assert_no_writes, assert_same_call, assert_surgical, aten, calls, check, module, ops, trace
 from torch import nn
-from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 import refunc
-from cases import aliasing, workloads
-from oracle import assert_no_writes, assert_same_call, assert_surgical, aten, calls, check, copies, module, ops, trace
 
 
 def on_copy(write):
@@ -125,6 +122,8 @@ def test_written_attribute_ends_with_one_copy():
 WRITES = {
     "prims.copy_to": lambda y: torch.ops.prims.copy_to(y[0], y[1] * 2),
     "fill_diagonal_": lambda y: y.fill_diagonal_(3),
+    "fill_diagonal_, wrapped": lambda y: y.view(8, 2).fill_diagonal_(3, wrap=True),
+    "fill_diagonal_, 4-D": lambda y: y.view(2, 2, 2, 2).fill_diagonal_(3),
     "imag of conj": lambda y: torch.view_as_complex(y.view(4, 2, 2)).conj().imag.add_(1),
     "conj": lambda y: torch.view_as_complex(y.view(4, 2, 2)).conj().mul_(1j),
     "narrower dtype": lambda y: y.view(torch.int16)[:, ::2].zero_(),
@@ -191,6 +190,31 @@ def test_resized_out_gets_the_strides_that_the_kernel_picks():
     check(lambda x: torch.sin(x.t(), out=torch.empty(0)), torch.randn(3, 4))
 
 
+def test_write_through_a_detach_keeps_the_gradient_even_if_traced_without_one():
+    def program(x):
+        y = x * 2
+        y.detach().mul_(3)
+        return (y * x).sum()
+
+    x = torch.randn(3, requires_grad=True)
+    result = check(program, x.detach())
+    torch.testing.assert_close(*(torch.autograd.grad(each(x), x) for each in (result, program)))
+
+
+def test_detached_tensor_keeps_a_history_of_its_own():
+    def program(x, w):
+        y = x * 2
+        d = y.detach()
+        d[0].mul_(w)
+        total = y.sum()
+        y.add_(1)
+        return total + (d * d).sum()
+
+    args = torch.randn(2, 3, requires_grad=True), torch.randn(3, requires_grad=True)
+    result = refunc.functionalize(trace(program, *args, pre_dispatch=True))
+    torch.testing.assert_close(*(torch.autograd.grad(each(*args), args) for each in (result, program)))
+
+
 def test_fused_optimizer_step():
     def step(p, g, m, v, count):
         options = {"lr": 0.1, "beta1": 0.9, "beta2": 0.99, "weight_decay": 0.1, "eps": 1e-8}
@@ -201,14 +225,20 @@ def test_fused_optimizer_step():
 
 def test_equal_looking_scalars_do_not_share_a_cached_form():
     def program(x, n):
-        return (n + 0).mul_(True), (x + 0).mul_(0.0), 1 / (x + 0).mul_(-0.0), (x + 0).add_(1), (x + 0).add_(1.0)
+        return ((n + 0).mul_(True), (x + 0).mul_(0.0), 1 / (x + 0).mul_(-0.0), (x + 0).add_(1), (x + 0).add_(1.0))
 
     check(program, torch.rand(3), torch.arange(3))
 
 
 @pytest.mark.parametrize(
     "inputs",
-    [lambda b: (b, b[1:]), lambda b: (b[:3], b[2:]), lambda b: (b[:, 0], b[1]), lambda b: (b, b.t()), lambda b: (b[0], b[1])],
+    [
+        lambda b: (b, b[1:]),
+        lambda b: (b[:3], b[2:]),
+        lambda b: (b[:, 0], b[1]),
+        lambda b: (b, b.t()),
+        lambda b: (b[0], b[1]),
+    ],
     ids=["inside", "overlapping", "crossing", "transposed", "disjoint"],
 )
 def test_inputs_that_alias_each_other(inputs):
@@ -281,7 +311,9 @@ def test_new_nodes_have_true_values_and_the_provenance_of_a_write(case):
         fake, value = node.meta["val"], real.env[node]
         if torch.is_tensor(value):
             assert (fake.shape, fake.dtype) == (value.shape, value.dtype)
-            assert [s for s, n in zip(fake.stride(), fake.shape) if n > 1] == [s for s, n in zip(value.stride(), value.shape) if n > 1]
+            assert [s for s, n in zip(fake.stride(), fake.shape) if n > 1] == [
+                s for s, n in zip(value.stride(), value.shape) if n > 1
+            ]
             for each in node.all_input_nodes:
                 if torch.is_tensor(real.env[each]):
                     assert torch._C._is_alias_of(fake, each.meta["val"]) == torch._C._is_alias_of(value, real.env[each])

@@ -17,9 +17,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-import refunc
 from cases import workloads
 from oracle import assert_no_writes, assert_same_call, aten, copies, module, run_aot
+
+import refunc
 from refunc.copying import copy_module
 
 
@@ -63,7 +64,16 @@ def heading(*cells):
 
 
 def against_the_retrace(rounds):
-    heading("workload", "first call", "warm", "retrace", "recompile", "speed-up, first / warm", "peak MB, refunc / retrace", "nodes, given / refunc / retrace")
+    heading(
+        "workload",
+        "first call",
+        "warm",
+        "retrace",
+        "recompile",
+        "speed-up, first / warm",
+        "peak MB, refunc / retrace",
+        "nodes, given / refunc / retrace",
+    )
     for name, build in workloads.WORKLOADS.items():
         graph, args = build()
         given = copy_module(graph)
@@ -80,7 +90,13 @@ def against_the_retrace(rounds):
         )
         memory = f"{peak_megabytes(stage, copy_module(graph)):.1f} / {peak_megabytes(retrace, graph, args):.1f}"
         nodes = " / ".join(str(len(each.graph.nodes)) for each in (graph, result, retraced))
-        row(name, *(f"{each * 1000:.1f} ms" for each in (first, warm, slow, floor)), f"{slow / first:.1f}x / {slow / warm:.1f}x", memory, nodes)
+        row(
+            name,
+            *(f"{each * 1000:.1f} ms" for each in (first, warm, slow, floor)),
+            f"{slow / first:.1f}x / {slow / warm:.1f}x",
+            memory,
+            nodes,
+        )
 
 
 def attention_by_hand(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False):
@@ -96,7 +112,10 @@ def attention_by_hand(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, *
     return scores.softmax(-1) @ v
 
 
-BY_HAND = {aten.scaled_dot_product_attention.default: attention_by_hand, aten.silu.default: lambda x: torch.sigmoid(x) * x}
+BY_HAND = {
+    aten.scaled_dot_product_attention.default: attention_by_hand,
+    aten.silu.default: lambda x: torch.sigmoid(x) * x,
+}
 
 
 def entry_points(rounds):
@@ -111,15 +130,25 @@ def entry_points(rounds):
         warm, slow = medians(rounds, lambda: timed(ours)[0], lambda: timed(stock)[0])
         row(name, *(f"{each:.2f} s" for each in (first, warm, slow)), f"{slow / warm:.2f}x")
 
-    writing = torch.export.export(module(lambda self, ids: workloads._Decomposing(unlifted, workloads.IN_PLACE_TABLE).run(ids), inner=unlifted), args)
+    writing = torch.export.export(
+        module(lambda self, ids: workloads._Decomposing(unlifted, workloads.IN_PLACE_TABLE).run(ids), inner=unlifted),
+        args,
+    )
     assert len(refunc.analyze(writing).writes) >= 96
-    report("`functionalize(program)` beside `run_decompositions({})`", lambda: refunc.functionalize(writing), lambda: writing.run_decompositions({}), lambda result: result.module())
+    report(
+        "`functionalize(program)` beside `run_decompositions({})`",
+        lambda: refunc.functionalize(writing),
+        lambda: writing.run_decompositions({}),
+        lambda result: result.module(),
+    )
     for pre_dispatch in (False, True):
         options = {"trace_joint": False, "pre_dispatch": pre_dispatch}
         with torch.no_grad():
             report(
                 f"`aot_export_module`, `pre_dispatch={pre_dispatch}`",
-                lambda options=options: refunc.aot_export_module(unlifted, args, decompositions=workloads.IN_PLACE_TABLE, **options),
+                lambda options=options: refunc.aot_export_module(
+                    unlifted, args, decompositions=workloads.IN_PLACE_TABLE, **options
+                ),
                 lambda options=options: aot_export_module(unlifted, args, decompositions=BY_HAND, **options),
                 lambda result: run_aot(*result, unlifted),
             )
@@ -130,7 +159,9 @@ def scaling(rounds):
     for build, size in ((workloads.recurrence, 500), (workloads.adamw, 200)):
         (small, _), (large, args) = build(size), build(10 * size)
         assert_same_call(large, stage(copy_module(large)), args)
-        quick, slow = medians(rounds, *(lambda graph=graph: timed(stage, copy_module(graph))[0] for graph in (small, large)))
+        quick, slow = medians(
+            rounds, *(lambda graph=graph: timed(stage, copy_module(graph))[0] for graph in (small, large))
+        )
         memory = peak_megabytes(stage, copy_module(large)) / peak_megabytes(stage, copy_module(small))
         row(build.__name__, f"{slow / quick:.1f}x", f"{memory:.1f}x")
 
