@@ -38,9 +38,8 @@ class DecomposeSDPA(GraphPass):
 def _is_replaceable(node: Node) -> bool:
     op = _torch.aten_op(node.target)
     if op in _RESULTS_COMPUTED:
-        return all(
-            user.op != "output" and (not user.users or user.args[1] < _RESULTS_COMPUTED[op]) for user in node.users
-        )  # type: ignore[operator]
+        computed = range(_RESULTS_COMPUTED[op])
+        return all(user.op != "output" and (not user.users or user.args[1] in computed) for user in node.users)
     return op is not aten._unsafe_view.default
 
 

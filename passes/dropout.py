@@ -58,14 +58,14 @@ def _bypass(node: Node, source: Node, renamed: dict[str, str]) -> None:
 
 def _is_inactive(node: Node, default_training: Any = None) -> bool:
     named = dict(zip(("input", "p", "train"), node.args)) | dict(node.kwargs)
-    return named.get("p") == 0 or named.get("train", named.get("training", default_training)) is False
+    return bool(named.get("p") == 0) or named.get("train", named.get("training", default_training)) is False
 
 
 def _returns_its_input(node: Node) -> bool:
     if node.op == "call_module":
         module: Any = subgraphs.body_of(node)
         is_dropout = type(module).__module__ == torch.nn.Dropout.__module__ and not _torch.has_hooks(module)
-        return is_dropout and (not module.training or module.p == 0)
+        return bool(is_dropout and (not module.training or module.p == 0))
     op = _torch.aten_op(node.target)
     if node.op != "call_function" or (op.overloadpacket if op else node.target) not in (*_FUNCTIONS, *_FUNCTIONAL):
         return False

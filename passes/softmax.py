@@ -30,7 +30,7 @@ class ReplaceSafeSoftmax(GraphPass):
 
 
 def _plain(tensor: torch.Tensor, dim: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-    return aten._softmax(tensor.to(dtype or tensor.dtype), dim, False)  # type: ignore[no-any-return]
+    return aten._softmax(tensor.to(dtype or tensor.dtype), dim, False)
 
 
 def _replace(space: Workspace) -> Renamed:

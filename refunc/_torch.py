@@ -49,6 +49,9 @@ _DEFAULT_EXCLUDED = functools.reduce(
     _C.DispatchKeySet(_Key.AutocastCPU),
 )
 
+# `map_arg` is annotated as if its function could return only what a node may hold.
+map_nodes: Callable[[Any, Callable[[Node], Any]], Any] = map_arg
+
 SET_GRAD_ENABLED = _C._set_grad_enabled
 ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
@@ -334,6 +337,7 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 
 def notify_replaced(module: GraphModule, old: Node, new: Node, user: Node) -> None:
+    hook: Any
     for hook in module._replace_hooks:
         hook(old=old, new=new.name, user=user)
 

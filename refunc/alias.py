@@ -67,7 +67,7 @@ def alias_graph(scope: Scope, writes: Sequence[Node]) -> nx.DiGraph:
                 if other is not node:
                     kinds[node, other] = "shares"
                     pending.append(other)
-    graph = nx.DiGraph()
+    graph: nx.DiGraph = nx.DiGraph()
     graph.add_nodes_from(members, aliases=True)
     graph.add_nodes_from(writes, writes=True)
     graph.add_edges_from((source, user, {"kind": kind}) for (source, user), kind in kinds.items())
@@ -75,9 +75,9 @@ def alias_graph(scope: Scope, writes: Sequence[Node]) -> nx.DiGraph:
 
 
 def regions(scope: Scope, graph: nx.DiGraph) -> list[Region]:
-    joined = nx.Graph()
-    joined.add_nodes_from(node for node, member in graph.nodes(data="aliases") if member)
-    joined.add_edges_from((a, b) for a, b, kind in graph.edges(data="kind") if kind != "read")
+    joined: nx.Graph = nx.Graph()
+    joined.add_nodes_from(node for node, role in graph.nodes(data=True) if "aliases" in role)
+    joined.add_edges_from((a, b) for a, b, edge in graph.edges(data=True) if edge["kind"] != "read")
     found = []
     for component in nx.connected_components(joined):
         nodes = sorted(component, key=scope.position.__getitem__)

@@ -67,7 +67,7 @@ def analyze(graph: GraphModule | ExportedProgram, example_inputs: Any = None) ->
     module = module_of(graph)
     writes: list[Write] = []
     found: list[Region] = []
-    whole = nx.DiGraph()
+    whole: nx.DiGraph = nx.DiGraph()
     with _torch.isolated():
         space = tagged_copy(graph, example_inputs)
         if any(each.writes or each.others for each in map(scan.suspects, subgraphs.all_modules(module))):

@@ -66,7 +66,7 @@ def aot_export_module(
 
 def _stock_export(*args: Any, **kwargs: Any) -> tuple[GraphModule, Any]:
     try:
-        return _torch.stock_aot_export_module(*args, **kwargs)  # type: ignore[no-any-return]
+        return _torch.stock_aot_export_module(*args, **kwargs)
     except RuntimeError as error:
         if "aliased inputs that are mutated" not in str(error):
             raise

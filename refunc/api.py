@@ -33,7 +33,7 @@ def functionalize(
     `example_inputs` is needed only where nodes have no `meta["val"]`. With `inplace=True` the graph
     given is edited and returned. A `RefuncError` leaves it as it was either way.
     """
-    return run_stage(graph, example_inputs, read_table(decompositions), inplace=inplace).graph  # type: ignore[no-any-return]
+    return run_stage(graph, example_inputs, read_table(decompositions), inplace=inplace).graph
 
 
 def run_stage(

@@ -106,7 +106,7 @@ class _Runner:
             if custom_backward:
                 _refuse_unless_plain(Scope(graph, fakes))
                 return None
-        return run_stage(graph, None, self.table, inplace=True, mode=mode, live_trace=True, **self.options).graph  # type: ignore[no-any-return]
+        return run_stage(graph, None, self.table, inplace=True, mode=mode, live_trace=True, **self.options).graph
 
 
 def _is_traced(leaf: Any) -> bool:

@@ -155,7 +155,7 @@ def _fix(options: argparse.Namespace) -> int:
         verdict = "the file has no example inputs with data, so the result is not checked"
         if _has_data(program):
             with _progress("checking against the original"):
-                compare(program, result, *program.example_inputs)  # type: ignore[misc]
+                compare(program, result, *program.example_inputs)
             verdict = "it equals the original on the saved example inputs"
         with _progress("saving"):
             _save(result, file)

@@ -113,6 +113,7 @@ def _loop(
             _return_with_snapshots(stage, body, carried, [finals[index] for index in snapshots], added, rest)
     carried_args, mapped_args = [*operands[: flow.carried], *extras], operands[flow.carried : first_shared]
     shared_args = tuple(operands[index] for index in shared)
+    groups: list[Any]
     if subgraphs.name_of(node) == "while_loop":
         target, groups = node.target, [tuple(carried_args), shared_args]
     elif carried_args:

@@ -42,7 +42,7 @@ def silu(x: Tensor) -> Tensor:
     return torch.sigmoid(x).mul_(x)
 
 
-TABLE = {aten.scaled_dot_product_attention.default: attention, aten.silu.default: silu}
+TABLE: dict[Any, Any] = {aten.scaled_dot_product_attention.default: attention, aten.silu.default: silu}
 
 
 class _Decomposing(Interpreter):

@@ -32,18 +32,17 @@ class Cell:
         self.write: Node | None = None  # The write that set `value`.
         self.live = True
 
-    def enter(self, step: Step) -> tuple[Cell, Step | None]:
+    def enter(self, step: Any) -> tuple[Cell, Step | None]:
         """The deepest edit that holds the view `step`, and the step that is left to take from it."""
         cell = self
         while step.key not in cell.edits:
             touched = cell.touched_by(step)
-            bounds = getattr(step, "bounds", None)
-            if len(touched) != 1 or not cell.ranges or bounds is None or type(touched[0].step) is not Slice:
+            if len(touched) != 1 or not cell._comparable(step) or type(touched[0].step) is not Slice:
                 return cell, step
-            start, end = touched[0].step.bounds
-            if step.dim != touched[0].step.dim or not start <= bounds[0] <= bounds[1] <= end:  # type: ignore[attr-defined]
+            start, end = touched[0].step.start, touched[0].step.end
+            if not start <= step.bounds[0] <= step.bounds[1] <= end:
                 return cell, step
-            cell, step = touched[0], step.shifted(start)  # type: ignore[attr-defined]
+            cell, step = touched[0], step.shifted(start)
         return cell.edits[step.key], None
 
     def touched_by(self, step: Any) -> list[Cell]:
@@ -56,9 +55,7 @@ class Cell:
         return [cell for _, _, cell in self.ranges[first:last]]
 
     def _comparable(self, step: Any) -> bool:
-        return (
-            bool(self.ranges) and getattr(step, "bounds", None) is not None and step.dim == self.ranges[0][2].step.dim
-        )
+        return bool(self.ranges) and step.bounds is not None and step.dim == self.ranges[0][2].step.dim
 
     def forget_within(self, step: Any) -> None:
         """Drop the edits that an overwrite of this view makes pointless."""
@@ -74,8 +71,9 @@ class Cell:
     def add(self, step: Any, value: Value, many_writes: bool) -> Cell:
         """Start an edit, which must be disjoint from the others."""
         cell = self.edits[step.key] = Cell(value, step, self.part or (many_writes and not step.whole))
-        if getattr(step, "bounds", None) is not None:
-            bisect.insort(self.ranges, (*step.bounds, cell), key=lambda entry: entry[0])
+        if step.bounds is not None:
+            start, end = step.bounds
+            bisect.insort(self.ranges, (start, end, cell), key=lambda entry: entry[0])
         return cell
 
     def descendants(self) -> list[Cell]:

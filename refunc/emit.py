@@ -29,7 +29,7 @@ def view_layout(scope: Scope, op: Any, parent: Layout, *args: Any) -> Layout | N
             return layout(
                 view.size, view.stride, view.offset, view.dtype, parent.device, view.conj, view.neg ^ parent.neg
             )
-        return scope.fakes.infer(op, (parent, *args), {}).result  # type: ignore[no-any-return]
+        return scope.fakes.infer(op, (parent, *args), {}).result
     except (RuntimeError, ValueError):
         return None
 
@@ -138,7 +138,7 @@ def restride(stage: Stage, value: Value, wanted: Layout) -> Value:
     if key not in stage.memo:
         with stage.after(value.anchor):
             stage.memo[key] = copy(stage, value, wanted)
-    return stage.memo[key]  # type: ignore[no-any-return]
+    return stage.memo[key]
 
 
 def detach(stage: Stage, value: Value) -> Value:

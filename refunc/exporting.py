@@ -44,13 +44,13 @@ def export(
     signature = program.graph_signature
     for name in (*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()):
         was_constant = name in signature.buffers and name not in traced.graph_signature.buffers
-        if was_constant and Placement.of(traced.constants[name]).memory not in protected:  # type: ignore[arg-type]
+        if was_constant and Placement.of(traced.constants[name]).memory not in protected:
             raise UnsupportedWriteError(
                 f"the model writes to `{name}`, a tensor from outside the module that tracing may have changed. "
                 "Register it as a buffer."
             )
         store = program.state_dict if name in program.state_dict else program.constants
-        store[name] = private_copy(store[name])  # type: ignore[arg-type]
+        store[name] = private_copy(store[name])
     return program
 
 

@@ -79,7 +79,7 @@ class Fakes:
             tensors = leaves((args, kwargs), torch.Tensor)
             shared = (i for i, tensor in enumerate(tensors) if share_storage(tensor, result))
             known = self.cache[key] = Inferred(described(result), next(shared, None))
-        return known  # type: ignore[no-any-return]
+        return known
 
 
 def share_storage(a: object, b: object) -> bool:
@@ -96,4 +96,4 @@ def _meta_view(layout: Layout, within: torch.Tensor | None) -> torch.Tensor:
     else:
         storage = torch.empty(layout.offset + layout.span, dtype=layout.dtype, device=_META).untyped_storage()
     view = torch.empty(0, dtype=layout.dtype, device=_META)
-    return view.set_(storage, layout.offset, layout.size, layout.stride)  # type: ignore[call-overload,no-any-return]
+    return view.set_(storage, layout.offset, layout.size, layout.stride)  # type: ignore[call-overload]

@@ -91,7 +91,9 @@ class Fragment:
             elif node.target is operator.getitem:
                 values[node] = stage.item(*args)
             elif node.op == "call_function":
-                values[node] = stage.call(node.target, args, kwargs, self.scope.info(node), viewed and values[viewed])
+                values[node] = stage.call(
+                    node.target, args, kwargs, self.scope.info(node), values[viewed] if viewed else None
+                )
                 values[node].live = needed
                 if bindings := node.meta.get("unbacked_bindings"):
                     stage.introduce(values[node], bindings)
@@ -105,13 +107,13 @@ class Fragment:
             if must_run or node.op == "output" or not needed.isdisjoint(node.users):
                 needed.add(node)
         for node in filter(needed.__contains__, self.scope.graph.nodes):
-            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)  # type: ignore[misc]
+            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "get_attr":
                 values[node] = _constant(self.scope.attribute(node))
             elif node.target is aten.lift_fresh_copy.default:
                 values[node] = args[0]
             elif node.op == "call_function":
-                values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+                values[node] = node.target(*args, **kwargs)
         return self._nested(args[0])
 
 
@@ -131,14 +133,14 @@ def _laid_out(stage: Stage, value: Any, wanted: Any) -> Any:
 def _constant(tensor: torch.Tensor) -> torch.Tensor:
     """A constant as ops if it is small: torch 2.13 loses the constants that a decomposition makes."""
     if tensor.numel() > 64 or tensor.numel() == 0 or tensor.is_meta:
-        return aten.lift_fresh_copy.default(tensor)  # type: ignore[no-any-return]
+        return aten.lift_fresh_copy.default(tensor)
     with _torch.isolated():
         numbers = tensor.flatten().tolist()
     options = {"dtype": tensor.dtype, "device": tensor.device}
     if len(set(map(repr, numbers))) == 1:
-        return aten.full.default(list(tensor.shape), numbers[0], **options)  # type: ignore[no-any-return]
+        return aten.full.default(list(tensor.shape), numbers[0], **options)
     flat = aten.cat.default([aten.full.default([1], number, **options) for number in numbers])
-    return aten.view.default(flat, list(tensor.shape))  # type: ignore[no-any-return]
+    return aten.view.default(flat, list(tensor.shape))
 
 
 class Substitution:

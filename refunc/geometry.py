@@ -68,7 +68,7 @@ def _retyped(scope: Scope, base: Layout, target: Layout) -> list[Step] | None:
                 steps += [Reinterpret(aten.view.dtype, (target.dtype,))]
     steps += _flips(target)
     retyped = follow(scope, base, steps)
-    rest = retyped and steps_between(scope, retyped, target)
+    rest = steps_between(scope, retyped, target) if retyped else None
     return None if rest is None else steps + rest
 
 
@@ -148,5 +148,5 @@ def _regrouped(scope: Scope, flat: Layout, target: Layout) -> list[Step] | None:
     size = [target.size[dims[0]], *(outer // inner for outer, inner in itertools.pairwise(strides) if outer > inner)]
     steps = [*views.slicing(flat, 0, start, start + length, 1, length), Reshape(tuple(size))]
     grouped = follow(scope, flat, steps)
-    box = grouped and _box(grouped, target)
+    box = _box(grouped, target) if grouped else None
     return _box(flat, target) or (None if box is None else steps + box)

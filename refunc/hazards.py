@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from . import effects, overlap
-from ._torch import OpOverload
+from ._torch import OpOverload, OpOverloadPacket, overloads
 from .errors import Unsupported, op_name
 from .storage import Alias
 
@@ -79,7 +79,7 @@ def _may_overlap(op: OpOverload, target: Use, operand: Use) -> bool:
     if packet in (aten.fill_, aten.index_fill_, aten.masked_fill_) and read.rank == 0:
         return True  # The kernel takes the number out first.
     stem = getattr(aten, packet.__name__.removesuffix("_"), None)
-    tagged = [op, *(getattr(stem, name) for name in stem.overloads())] if hasattr(stem, "overloads") else [op]
+    tagged = [op, *overloads(stem)] if isinstance(stem, OpOverloadPacket) else [op]
     if packet in _ELEMENTWISE or _is_foreach(op) or any(torch.Tag.pointwise in each.tags for each in tagged):
         return written.same_elements(read) or not overlap.order_matters(written, read, copying=packet is aten.copy_)
     # An op that has an in-place form may as well be given its first argument as `out`.

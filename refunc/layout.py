@@ -57,7 +57,7 @@ def simplified(n: Int) -> Int:
     return int(n.node.expr) if isinstance(n, torch.SymInt) and n.node.expr.is_number else n
 
 
-def key_of(value: Any) -> Hashable:
+def key_of(value: Any) -> Any:
     """A cache key that tells 1, 1.0 and True apart, and 0.0 from -0.0, and takes SymInts."""
     kind = type(value)
     if kind is int or kind is Layout or value is None:

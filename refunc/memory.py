@@ -7,9 +7,9 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from . import emit
+from ._torch import map_nodes
 from .edits import Cell
 from .layout import mapped, same
 from .stage import Stage, Value
@@ -207,9 +207,9 @@ class Memory:
                     return None
                 if alias.absolute and not same(fitting.info.offset, wanted.offset):
                     return None
-                args, kwargs = map_arg(
+                args, kwargs = map_nodes(
                     (node.args, node.kwargs), lambda n: fitting if n is viewed else stage.existing(n)
-                )  # type: ignore[arg-type,return-value]
+                )
                 result = stage.reuse(node, args, kwargs, self._layout_over(alias, fitting), fitting)
             else:
                 return None

@@ -21,9 +21,9 @@ def merged(stage: Stage, parent: Value, edits: Sequence[Edit], is_part: bool) ->
     """`parent` with each edit in place. Several edits are ranges of one dimension, in order."""
     # A scatter copies all the storage under its operand, which for a part is far more than the part.
     wasteful = is_part and parent.base is not None
-    if len(edits) == 1 and not (wasteful and getattr(edits[0][0], "bounds", None)):
+    if len(edits) == 1 and not (wasteful and edits[0][0].bounds):
         step, value = edits[0]
-        return step.scatter(stage, parent, value)  # type: ignore[no-any-return]
+        return step.scatter(stage, parent, value)
     dim = edits[0][0].dim
     length = parent.info.size[dim]
     if type(length) is int and length <= 2 * len(edits) and all(type(step) is Select for step, _ in edits):

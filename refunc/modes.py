@@ -56,7 +56,7 @@ class Modes:
             if node.target is _torch.SET_GRAD_ENABLED:
                 mode = mode._replace(grad=bool(node.args[0]))
             elif node.target is _torch.ENTER_AUTOCAST:
-                mode = mode.with_autocast(*node.args)  # type: ignore[arg-type]
+                mode = mode.with_autocast(*node.args)
             else:
                 mode = mode._replace(autocast=before.get(node.args[0], initial).autocast)
             self._modes.append(mode)

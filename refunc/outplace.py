@@ -62,14 +62,15 @@ def needs_expansion(op: OpOverload) -> bool:
     """Whether the op is better replaced by the ops that it calls."""
     if not _torch.is_composite(op) or effects.signature(op).metadata or op.overloadpacket.__name__ in _STATEFUL:
         return False
-    if _rule_for(op) is not _by_twin:
+    twin = twin_of(op) if _rule_for(op) is _by_twin else None
+    if twin is None:
         return _rule_for(op) in (_refuse, _by_auto_functionalizing)
     # A composite twin may draw in another order, return its argument, or compute in another dtype.
     return (
         effects.is_random(op)
-        or torch.Tag.maybe_aliasing_or_mutating in twin_of(op).op.tags
+        or torch.Tag.maybe_aliasing_or_mutating in twin.op.tags
         or op.overloadpacket is aten.instance_norm
-    )  # type: ignore[union-attr]
+    )
 
 
 @functools.cache

@@ -123,7 +123,7 @@ class _Planner:
         for node, placement in self.scope.inputs.items():
             if node in self.graph:
                 groups[placement.memory].append(node)
-        defined = {}
+        defined: dict[Node, Alias] = {}
         for nodes in groups.values():
             try:
                 roots = self.storages.create([(node, None, self.scope.inputs[node].layout) for node in nodes])
@@ -261,7 +261,7 @@ class _Planner:
     def _change_metadata(self, visit: Visit, op: OpOverload, target: Node) -> None:
         node, alias = visit.node, self.held[target].alias
         if op is aten.set_.source_Tensor:
-            moved = self.held[node.args[1]].alias
+            moved = self.held[node.all_input_nodes[-1]].alias
         elif op is aten.detach_.default and _is_literal(alias):
             moved = alias
         elif op in views.RULES:

@@ -140,7 +140,7 @@ def _ordered_outputs(program: ExportedProgram, module: GraphModule, mutated: Seq
     )
     output.args = (tuple(results[index] for index in order),)
     if mutated and "val" in output.meta:
-        output.meta["val"] = tuple(each.meta.get("val") if isinstance(each, Node) else each for each in output.args[0])  # type: ignore[union-attr]
+        output.meta["val"] = tuple(each.meta.get("val") if isinstance(each, Node) else each for each in output.args[0])
     return [specs[index] for index in order]
 
 

@@ -134,7 +134,7 @@ class _Recorder(_torch.TorchDispatchMode):
         first = next(iter(leaves(result, torch.Tensor)), None)
         parent = next((tensor for tensor in tensors if share_storage(tensor, first)), None)
         view_of = None if parent is None else self.value_of(parent)
-        call = self.stage.call(op, *staged, described(result), view_of)
+        call = self.stage.call(op, staged[0], staged[1], described(result), view_of)
         call.live = must_run(op, args, kwargs)
         shape_env = self.stage.fakes.shape_env
         if shape_env is not None and shape_env.pending_fresh_unbacked_symbols:
@@ -191,7 +191,7 @@ def inspect(scope: Scope, node: Node, *, keep: Keep = lambda op: False, purpose:
         shape_env = scope.fakes.shape_env
         with shape_env.suppress_guards() if shape_env else contextlib.nullcontext():
             scope.fakes.cache[key] = record(scope.fakes, as_function(scope, node), call, {}, keep=keep, mode=mode)
-    return scope.fakes.cache[key]  # type: ignore[no-any-return]
+    return scope.fakes.cache[key]
 
 
 def variable_sources(scope: Scope, node: Node) -> list[Node | None]:

@@ -100,7 +100,7 @@ def written_operands(scope: Scope, node: Node) -> list[int]:
     key = written_operands, node
     if key not in scope.cache:
         scope.cache[key] = sorted(set(_written_slots(scope, node))) if inner_writes(node) else []
-    return scope.cache[key]  # type: ignore[no-any-return]
+    return scope.cache[key]
 
 
 def _written_slots(scope: Scope, node: Node) -> Iterator[int]:

@@ -129,5 +129,5 @@ def is_input(node: object) -> bool:
 def fake_mode_of(module: GraphModule) -> _torch.FakeTensorMode | None:
     for node in module.graph.nodes:
         for fake in leaves([node.meta.get("val"), node.meta.get("example_value")], _torch.FakeTensor):
-            return fake.fake_mode  # type: ignore[no-any-return]
+            return fake.fake_mode
     return None

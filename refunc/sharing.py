@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import functools
 import operator
-from collections.abc import Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,7 +64,7 @@ def links(scope: Scope, node: Node) -> Link | list[Link]:
     key = links, node
     if key not in scope.cache:
         scope.cache[key] = _links(scope, node, op)
-    return scope.cache[key]  # type: ignore[no-any-return]
+    return scope.cache[key]
 
 
 def sources(scope: Scope, node: Node) -> list[Node]:
@@ -103,7 +103,7 @@ def _links(scope: Scope, node: Node, op: OpOverload | None) -> Link | list[Link]
         return None
     if subgraphs.name_of(node):
         return _subgraph_links(scope, node)
-    if op is aten.detach.default and _is_only_handle(node):
+    if op is aten.detach.default and _is_only_handle(scope, node):
         return None
     if op in views.RULES and node.args:
         steps = _primitive_steps(op, scope.infos(node.args), scope.infos(node.kwargs), scope.info(node))
@@ -115,7 +115,7 @@ def _links(scope: Scope, node: Node, op: OpOverload | None) -> Link | list[Link]
         if not declared and not _values_share(node, arguments):
             return None
     if effects.is_transform(node.target):  # vmap and the like wrap and unwrap their tensors.
-        return None if _is_only_handle(node) else Unknown(arguments, "it is a torch.func transform")
+        return None if _is_only_handle(scope, node) else Unknown(arguments, "it is a torch.func transform")
     if effects.kind_of(node) is Kind.UNKNOWN:
         return Unknown(arguments, "refunc cannot see inside it")
     try:
@@ -126,14 +126,28 @@ def _links(scope: Scope, node: Node, op: OpOverload | None) -> Link | list[Link]
         return Unknown(arguments, f"it does not run on fake tensors ({brief(error)})")
 
 
-def _is_only_handle(node: Node) -> bool:
-    """Whether nothing but this node sees the storage of its argument, so that it counts as the owner."""
-    source: Any = node.args[0]
-    while isinstance(source, Node) and len(source.users) == 1 and (op := _torch.aten_op(source.target)):
-        if not effects.signature(op).writes_first:
-            return _never_aliases(op)
-        source = source.args[0]
-    return False
+def _is_only_handle(scope: Scope, node: Node) -> bool:
+    """Whether, from here on, only this node sees the storage of its argument, so that it counts as the owner."""
+
+    def op_is(test: Callable[[OpOverload], bool], each: Any) -> bool:
+        return (op := _torch.aten_op(getattr(each, "target", None))) is not None and test(op)
+
+    def returns_target(op: OpOverload) -> bool:
+        return effects.signature(op).writes_first and not effects.signature(op).metadata
+
+    root: Any = node.args[0]
+    while op_is(returns_target, root):
+        root = root.args[0]
+    if not op_is(_never_aliases, root):
+        return False
+    handles = [root]
+    for user in (user for handle in handles for user in handle.users if user is not node):
+        writing = op_is(returns_target, user)
+        if scope.position[user] > scope.position[node] or not (writing or op_is(_never_aliases, user)):
+            return False
+        if writing and user.args[0] in handles:
+            handles.append(user)
+    return True
 
 
 def _values_share(node: Node, arguments: tuple[Node, ...]) -> bool:
@@ -195,7 +209,7 @@ def _steps_from_owner(value: Value) -> tuple[Step, ...]:
 @dataclass(frozen=True)
 class Location:
     root: Node
-    memory: Hashable
+    memory: Any
     steps: tuple[Step, ...]
     start: Layout  # Of the root.
     views: tuple[Node, ...]  # The nodes that take the steps.
@@ -228,7 +242,7 @@ def locate(scope: Scope, node: Node) -> Location:
     return Location(node, (producer, index), steps, scope.info(node), path, doubts)
 
 
-def possible_memories(scope: Scope, node: Node) -> set[Hashable]:
+def possible_memories(scope: Scope, node: Node) -> set[Any]:
     memories, pending = set(), [node]
     while pending:
         location = locate(scope, pending.pop())

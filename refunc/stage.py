@@ -166,7 +166,7 @@ class Stage:
                 value.base = results if results.node else results.base
             value.unsure = results.unsure
             self.memo[key] = value
-        return self.memo[key]  # type: ignore[no-any-return]
+        return self.memo[key]
 
     def unchanged(self, node: Node) -> Value:
         """The node as it stands, which from now on neither it nor its parent views may change."""
@@ -186,7 +186,7 @@ class Stage:
             name = next(n for n in names if n not in self.attributes and not hasattr(self.scope.module, n))
             self.attributes[name] = content
             self.memo[key] = self.fetch(name, info)
-        return self.memo[key]  # type: ignore[no-any-return]
+        return self.memo[key]
 
     def fetch(self, path: str, info: Any) -> Value:
         return self.call(ATTRIBUTE, (path,), {}, info)

@@ -18,6 +18,8 @@ from .views import Anywhere, Detach, Step
 
 aten = torch.ops.aten
 
+_ALLOCATE_GAPS = (aten.empty_strided.default, aten.new_empty_strided.default)
+
 
 @dataclass(eq=False, slots=True)
 class Alias:
@@ -128,10 +130,7 @@ class Storages:
     def place(self, storage: Storage, layout: Layout, detached: Alias | None, *, growing: bool = False) -> Alias:
         """The alias with this layout, reached from the base by steps that can all be undone."""
         parts = [root.layout for root in storage.roots]
-        uninitialized = growing or storage.roots[0].node.target in (
-            aten.empty_strided.default,
-            aten.new_empty_strided.default,
-        )  # type: ignore[union-attr]
+        uninitialized = growing or getattr(storage.roots[0].node, "target", None) in _ALLOCATE_GAPS
         if (storage.external or not uninitialized) and not overlap.covers(parts, layout):
             raise Unsupported(
                 f"It reaches storage outside `{storage.roots[0].node}`, which the graph cannot see as a tensor. "
@@ -163,7 +162,7 @@ def _length_of(layouts: Sequence[Layout], dtype: torch.dtype) -> Int:
 
 def _overlapping_groups(roots: Sequence[Root]) -> list[list[Root]]:
     """Tensors that share an allocation but no element, like packed weights, are independent."""
-    graph = nx.Graph()
+    graph: nx.Graph = nx.Graph()
     graph.add_nodes_from(range(len(roots)))
     reaching: list[int] = []
     for index in sorted(graph, key=lambda i: overlap.first_byte(roots[i][2].example)):

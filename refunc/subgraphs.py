@@ -49,7 +49,7 @@ def returns_fresh(node: Node) -> bool:
 
 
 def body_of(reference: Node) -> GraphModule:
-    return fetch(reference.graph.owning_module, str(reference.target))  # type: ignore[arg-type,no-any-return]
+    return fetch(reference.graph.owning_module, str(reference.target))  # type: ignore[arg-type]
 
 
 def flow_of(node: Node) -> Flow:

@@ -183,7 +183,7 @@ class _Propagation:
         return mapped(self._own, value) if leaves(value, torch.Tensor) else value
 
     def _call(self, node: Node) -> Any:
-        args, kwargs = map_arg((node.args, node.kwargs), self.live.__getitem__)  # type: ignore[misc]
+        args, kwargs = map_arg((node.args, node.kwargs), self.live.__getitem__)
         if effects.kind_of(node) is Kind.UNKNOWN:
             raise scan.unknown_effects(node)
         if not node.users and (
@@ -207,7 +207,7 @@ class _Propagation:
 
     def _run_subgraphs(self, node: Node) -> None:
         flow = subgraphs.flow_of(node)
-        operands: list[Any] = list(map_arg(flow.operands, self.live.__getitem__))  # type: ignore[arg-type]
+        operands: list[Any] = list(map_arg(flow.operands, self.live.__getitem__))
         with self.fakes.running(symbolic=False), self.fakes.quietly():
             for index in range(flow.carried, flow.carried + flow.mapped):
                 operands[index] = operands[index].select(0, 0)

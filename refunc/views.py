@@ -7,10 +7,10 @@ at the end of this file; an op without one is handled by its geometry.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
@@ -27,8 +27,13 @@ class Step:
     whole: ClassVar[bool] = False  # The view holds every element of its parent.
 
     @cached_property
-    def key(self) -> Hashable:
+    def key(self) -> Any:
         return type(self), key_of(tuple(vars(self).values()))
+
+    @property
+    def bounds(self) -> tuple[int, int] | None:
+        """The range of one dimension that it fills, if that is fixed and has no gaps."""
+        return None
 
     def layout(self, scope: Scope, parent: Layout) -> Layout | None:
         raise NotImplementedError
@@ -95,7 +100,6 @@ class Slice(Step):
 
     @property
     def bounds(self) -> tuple[int, int] | None:
-        """The range it fills, if that is fixed and has no gaps."""
         fixed = all(type(n) is int and n >= 0 for n in (self.start, self.end, self.step))
         return (self.start, self.end) if fixed and self.step == 1 and self.start < self.end else None
 
@@ -160,7 +164,7 @@ class Detach(Step):
     whole = True
 
     @cached_property
-    def key(self) -> Hashable:
+    def key(self) -> Any:
         return self
 
     def layout(self, scope: Scope, parent: Layout) -> Layout:
@@ -274,10 +278,11 @@ class Anywhere(Step):
 # A rule maps (parent, result, the op's other arguments) to steps; for a list result, to a list of them.
 Rule = Callable[..., Sequence[Any]]
 RULES: dict[Any, Rule] = {}
+_R = TypeVar("_R", bound=Rule)
 
 
-def _steps_of(*ops: Any) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
+def _steps_of(*ops: Any) -> Callable[[_R], _R]:
+    def register(rule: _R) -> _R:
         RULES.update(dict.fromkeys(ops, rule))
         return rule
 
