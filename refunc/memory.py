@@ -73,6 +73,11 @@ class Memory:
                 return emit.restride(self.stage, self.read(alias), alias.layout)
         return self.view_of(self.exact_base(with_storage=with_storage), alias)
 
+    def read_with_strides(self, alias: Alias) -> Value:
+        """For a call that may depend on its arguments' strides in any way."""
+        value = self.read(alias)
+        return value if emit.has_strides(value, alias.layout) else self.read_exactly(alias)
+
     def exact_base(self, *, with_storage: bool = False) -> Value:
         value, wanted = self.read(self.storage.base), self.storage.base.layout
         with self.stage.after(value.anchor, self.last_write):

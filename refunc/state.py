@@ -110,7 +110,7 @@ def _nodes_needing_grad(scope: Scope, plan: Plan) -> set[Node]:
         return nodes
     storages: set[Storage] = set()
     for node in scope.position:
-        if node.target is aten.detach.default or not subgraphs.mode_inside(node, scope.mode_at(node)).grad:
+        if node.target is aten.detach.default or not subgraphs.tracks_grad(scope, node):
             viewed = sharing.sources(scope, node) if node.target is not aten.detach.default else ()
             reached = node in plan.aliases and not nodes.isdisjoint(viewed)
         else:
@@ -130,7 +130,7 @@ def _is_hidden_from_autograd(scope: Scope, write: Visit) -> bool:
     """Whether it changes an intermediate tensor through a detach, or under no_grad."""
     for alias in write.targets.values():
         if alias.detached or scope.modes.switches or subgraphs.name_of(write.node):
-            unseen = alias.detached or not subgraphs.mode_inside(write.node, scope.mode_at(write.node)).grad
+            unseen = alias.detached or not subgraphs.tracks_grad(scope, write.node)
             if unseen and not alias.storage.external:
                 return True
     return False

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from . import _torch
 from .layout import leaves
 from .modes import Mode
-from .scope import fetch
+from .scope import Scope, fetch
 
 # Their results are always new tensors.
 _FRESH = {"auto_functionalized", "auto_functionalized_v2", "with_effects", "out_dtype", "flex_attention"}
@@ -76,6 +76,11 @@ def mode_inside(node: Node, outside: Mode) -> Mode:
     if name_of(node) == "wrap_with_autocast":
         return outside.with_autocast(*node.args[:3])  # type: ignore[arg-type]
     return outside
+
+
+def tracks_grad(scope: Scope, node: Node) -> bool:
+    """Whether autograd sees what the node, or its subgraph, does."""
+    return mode_inside(node, scope.mode_at(node)).grad
 
 
 def results_of(body: GraphModule) -> list[Any]:
