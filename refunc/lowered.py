@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import operator
+from typing import Any
+
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from . import _torch, effects, subgraphs, tables
+from . import _torch, subgraphs, tables
 from .api import functionalize
 from .entries import Table
 from .errors import InputError
@@ -27,8 +30,7 @@ def run_decompositions(
         raise InputError(f"expected an ExportedProgram; got {type(program).__name__}")
     functional = functionalize(program, decompositions=tables.own_entries(decomp_table))
     _detach_no_grad_results(functional.graph_module)
-    for module in subgraphs.all_modules(functional.graph_module):
-        _keep_unread_draws(module)
+    _keep_unread_draws(functional.graph_module, subgraphs.results_of(functional.graph_module), later_draws=False)
     table = None if decomp_table is None else tables.for_stock_tracer(decomp_table)
     return functional.run_decompositions(table, decompose_custom_triton_ops)
 
@@ -55,24 +57,37 @@ def _detached(result: Node) -> Node:
     return _call_after(result, aten.detach.default, result.meta["val"])
 
 
-def _keep_unread_draws(module: GraphModule) -> None:
+def _keep_unread_draws(module: GraphModule, results_read: list[Any], later_draws: bool) -> None:
     """torch drops a draw that nothing reads, which shifts every later one. An assertion counts as a read."""
-    read: set[Node] = set()
-    later_draws = False
+    read = {each for each in results_read if isinstance(each, Node)}
     for node in reversed(list(module.graph.nodes)):
-        op = _torch.aten_op(node.target)
-        draws = op is not None and effects.is_random(op)
-        if node.op == "output" or not read.isdisjoint(node.users):
+        if not read.isdisjoint(node.users):
             read.add(node)
-        elif draws and later_draws and torch.is_tensor(value := node.meta["val"]):
-            _call_after(node, aten._assert_tensor_metadata.default, None, dtype=value.dtype)
-            read.add(node)
-        later_draws = later_draws or draws
+        if not subgraphs.draws(node):
+            continue
+        flow = subgraphs.flow_of(node)
+        for body in map(subgraphs.body_of, flow.bodies):
+            results = subgraphs.results_of(body)
+            if flow.runs is subgraphs.Runs.ONCE:  # torch inlines it.
+                results = [results[user.args[1]] for user in node.users if user in read]  # type: ignore[index]
+            _keep_unread_draws(body, results, later_draws or flow.runs is subgraphs.Runs.REPEATEDLY)
+        if later_draws and node not in read and flow.runs is not subgraphs.Runs.ONCE:
+            _assert_on(node)
+        read.add(node)
+        later_draws = True
     module.recompile()
 
 
-def _call_after(node: Node, op: _torch.OpOverload, value: object, **kwargs: torch.dtype) -> Node:
+def _assert_on(node: Node) -> None:
+    value = node.meta["val"]
+    if isinstance(value, list | tuple) and value:
+        node, value = _call_after(node, operator.getitem, value[0], 0), value[0]
+    if torch.is_tensor(value):
+        _call_after(node, aten._assert_tensor_metadata.default, None, dtype=value.dtype)
+
+
+def _call_after(node: Node, op: Any, value: object, *args: int, **kwargs: torch.dtype) -> Node:
     with node.graph.inserting_after(node):
-        made = node.graph.call_function(op, (node,), dict(kwargs))
+        made = node.graph.call_function(op, (node, *args), dict(kwargs))
     made.meta.update({key: entry for key, entry in node.meta.items() if key != "unbacked_bindings"}, val=value)
     return made

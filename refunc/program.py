@@ -19,7 +19,7 @@ from torch.export.graph_signature import (
 )
 from torch.fx import GraphModule, Node
 
-from . import _torch, scan, subgraphs
+from . import _torch, effects, scan, subgraphs
 from .boundary import Exit
 from .constants import hoist_constants, tensor_attributes
 from .errors import InputError
@@ -110,19 +110,33 @@ def rebuilt(
     for child in module.modules():
         if child is not module and isinstance(child, GraphModule):
             child.recompile()
-    verifiers = list(program.verifiers)
-    if functional:
-        verifiers = [_torch.Verifier if each is _torch.TrainingIRVerifier else each for each in verifiers]
-    elif verifiers != [_torch.TrainingIRVerifier] and any(
-        scan.suspects(each).writes for each in subgraphs.all_modules(module)
-    ):
-        verifiers = [_torch.TrainingIRVerifier]  # A pass has brought writes in, for a later one to remove.
+    verifiers = _verifiers(list(program.verifiers), module, functional)
     ranges = dict(program.range_constraints) | _new_ranges(scope, program.range_constraints)
     result = ExportedProgram(
         module, module.graph, signature, state, ranges, calls, program.example_inputs, constants, verifiers=verifiers
     )
     _torch.carry_guards(program, result)
     return result
+
+
+def _verifiers(given: list[Any], module: GraphModule, functional: bool) -> list[Any]:
+    modules = list(subgraphs.all_modules(module))
+    if not functional:  # A pass may have brought writes in, for a later one to remove.
+        return [_torch.TrainingIRVerifier] if any(scan.suspects(each).writes for each in modules) else given
+    if any(map(_has_unread_effect, modules)):  # Outside the training dialect, `.module()` would drop it.
+        return given
+    return [_torch.Verifier if each is _torch.TrainingIRVerifier else each for each in given]
+
+
+def _has_unread_effect(module: GraphModule) -> bool:
+    """Whether torch takes a call for dead code though it enters a `vmap`, or its subgraph draws random numbers."""
+    live: set[Node] = set()
+    for node in reversed(module.graph.nodes):
+        if not live.isdisjoint(node.users) or node.is_impure():
+            live.add(node)
+        elif effects.is_transform(node.target) or subgraphs.draws(node):
+            return True
+    return False
 
 
 def _ordered_outputs(program: ExportedProgram, module: GraphModule, mutated: Sequence[InputSpec]) -> list[OutputSpec]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from . import _torch
+from . import _torch, effects
 from .layout import leaves
 from .modes import Mode
 from .scope import Scope, fetch
@@ -100,6 +100,14 @@ def all_modules(module: GraphModule) -> Iterator[GraphModule]:
     bodies = (body_of(each) for node in higher_order_nodes(module) for each in flow_of(node).bodies)
     for body in dict.fromkeys(bodies):
         yield from all_modules(body)
+
+
+def draws(node: Node) -> bool:
+    """Whether the call, or a subgraph of it, takes random numbers."""
+    if op := _torch.aten_op(node.target):
+        return effects.is_random(op)
+    bodies = flow_of(node).bodies if name_of(node) else ()
+    return any(draws(inner) for body in bodies for inner in body_of(body).graph.nodes)
 
 
 def tensor_arguments(node: Node) -> list[Node]:

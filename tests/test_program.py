@@ -159,8 +159,9 @@ def test_user_inputs_that_alias_in_the_example():
 def test_writes_around_vmap():
     def escaping(self, x):
         y = x + 1
+        first = y[0]
         torch.vmap(lambda row: row.add_(1))(y)
-        return y
+        return first
 
     model, x = module(lambda self, x: torch.vmap(lambda row: (row * 2).add_(1))(x).mul_(2)), torch.randn(3, 2)
     assert_same_module(model, refunc.export(model, (x,)), (x,))
@@ -169,6 +170,34 @@ def test_writes_around_vmap():
 
 
 # Regions
+
+
+def draw_in_a_region(self, x):
+    unread = x * 2
+    with torch.no_grad():
+        unread.normal_()
+    return x + torch.rand(3)
+
+
+def draw_beside_a_result(self, x):
+    with torch.no_grad():
+        unread, kept = (x * 2).normal_(), x.sin()
+    unread.add_(1)
+    return kept + torch.rand(3)
+
+
+def draw_in_a_branch(self, x):
+    unread = torch.cond(x.sum() > 0, lambda x: torch.rand_like(x), lambda x: torch.randn_like(x), (x,))
+    (unread + 1).add_(1)
+    return x + torch.rand(3)
+
+
+@pytest.mark.parametrize("forward", [draw_in_a_region, draw_beside_a_result, draw_in_a_branch])
+def test_unread_draw_in_a_subgraph_still_shifts_later_draws(forward):
+    model, args = module(forward), (torch.ones(3),)
+    program = torch.export.export(model, args)
+    assert_same_module(model, refunc.functionalize(program), args)
+    assert_same_module(model, refunc.run_decompositions(program, {}), args)
 
 
 def test_view_made_in_a_region_is_written_outside():
