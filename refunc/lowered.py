@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from . import _torch, subgraphs, tables
+from . import subgraphs, tables
 from .api import functionalize
 from .entries import Table
 from .errors import InputError
