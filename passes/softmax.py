@@ -11,6 +11,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 
 from refunc import _torch, effects, subgraphs
 from refunc.commit import Renamed
+from refunc.layout import same_shape
 from refunc.lowering import Lowering
 from refunc.workspace import Workspace
 
@@ -83,10 +84,8 @@ def _match(node: Node) -> tuple[Node, list[Node]] | None:
     same_input = test["self"] in (softmax["self"], *_uncast(softmax["self"]))
     if not same_input or [dim % rank for dim in dims if dim is not None] != [softmax["dim"] % rank]:
         return None
-    if (
-        node.meta["val"].dtype != where["other"].meta["val"].dtype
-        or node.meta["val"].shape != where["other"].meta["val"].shape
-    ):
+    guarded, plain = node.meta["val"], where["other"].meta["val"]
+    if guarded.dtype != plain.dtype or not same_shape(guarded.shape, plain.shape):
         return None
     return where["other"], [each for each in (*guard, test.get("other")) if isinstance(each, Node)]
 

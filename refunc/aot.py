@@ -51,7 +51,7 @@ def aot_export_module(
     else:
         prepared = Prepared(mod, early, options, must_capture=pre_dispatch, joint=trace_joint)
         if dynamic_shapes is None and isinstance(mod, GraphModule) and _torch.active_fake_mode(flat) is None:
-            dynamic_shapes = any(not layout_of(each).static for each in _input_values(mod))
+            dynamic_shapes = _is_dynamic(mod)
     return _stock_export(
         prepared,
         args,
@@ -76,15 +76,14 @@ def _stock_export(*args: Any, **kwargs: Any) -> tuple[GraphModule, Any]:
         ) from error
 
 
-def _input_values(module: GraphModule) -> list[torch.Tensor]:
-    return leaves([slot.meta.get("val") for slot in module.graph.find_nodes(op="placeholder")], torch.Tensor)
+def _is_dynamic(module: GraphModule) -> bool:
+    inputs = [slot.meta.get("val") for slot in module.graph.find_nodes(op="placeholder")]
+    return not all(layout_of(each).static for each in leaves(inputs, torch.Tensor))
 
 
 def _traced_for(module: GraphModule, args: tuple[Any, ...], dynamic_shapes: bool | None) -> bool:
     """Whether the graph's fake values describe this call, so that it need not be traced again."""
-    if values.lacks_values(module) or (
-        dynamic_shapes and all(layout_of(each).static for each in _input_values(module))
-    ):
+    if values.lacks_values(module) or (dynamic_shapes and not _is_dynamic(module)):
         return False
     try:
         values.check_fit(values.bind_inputs(module, args))

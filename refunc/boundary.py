@@ -105,9 +105,8 @@ class _Boundary:
         """The value, or a copy if it lies in an input or in an output that eager keeps apart from it."""
         if all(self.owners.setdefault(memory, owner) is owner for memory in self.state.memories_of(value)):
             return value
-        return emit.restride(
-            self.stage, emit.copy(self.stage, value, layout.dense), layout if layout.is_dense else layout.dense
-        )
+        copied = emit.copy(self.stage, value, layout.dense)
+        return emit.restride(self.stage, copied, layout if layout.is_dense else layout.dense)
 
     def final_value(self, node: Node, is_parameter: bool) -> Value:
         """A node of its own with the input's last contents."""
@@ -137,10 +136,8 @@ class _Boundary:
                 if not self.state.written_inputs.isdisjoint(self.state.memories_of(value)):
                     value = emit.copy(self.stage, value, value.info.dense)
                 if target.grad and not memory.tracked:
-                    target, value = (
-                        emit.detach(self.stage, target),
-                        emit.detach(self.stage, value) if value.grad else value,
-                    )
+                    target = emit.detach(self.stage, target)
+                    value = emit.detach(self.stage, value) if value.grad else value
             staged.append((memory, target, value))
         copies = {}
         for memory, target, value in staged:

@@ -22,6 +22,7 @@ from .layout import described
 from .modes import Mode
 from .plan import make_plan
 from .scope import Placement, Scope
+from .storage import Alias
 from .views import Permute, Reshape, Select, Slice
 
 
@@ -54,9 +55,8 @@ class _Runner:
         self.out_spec: Any = None
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
-        state = dict(self.mod.named_parameters(remove_duplicate=False)) | dict(
-            self.mod.named_buffers(remove_duplicate=False)
-        )
+        state: dict[str, torch.Tensor] = dict(self.mod.named_parameters(remove_duplicate=False))
+        state.update(self.mod.named_buffers(remove_duplicate=False))
         flat, in_spec = pytree.tree_flatten((state, args, kwargs))
         if self.undecided:
             self.undecided = False
@@ -141,24 +141,21 @@ def _refuse_unless_plain(scope: Scope) -> None:
     """Let through only the writes that torch's own functionalization gets right."""
     plan = make_plan(scope, alias_graph(scope, scan.suspects(scope.module).writes))
     for visit in plan.visits:
+        op = _torch.aten_op(visit.node.target)
+        plain_op = op is not None and not effects.is_random(op) and not effects.signature(op).outs
         for alias in map(visit.operands.__getitem__, visit.targets):
-            op: Any = _torch.aten_op(visit.node.target)
-            steps = all(
-                isinstance(each.step, Select | Slice | Permute | Reshape | None) and not each.absolute
-                for each in alias.path()
-            )
-            if (
-                op is None
-                or not steps
-                or not alias.storage.base.layout.is_contiguous
-                or effects.is_random(op)
-                or effects.signature(op).outs
-            ):
+            if not (plain_op and _is_plain_view(alias)):
                 raise refusal(
                     visit.node,
                     "The model has a custom autograd.Function, so a joint graph must leave this write to torch, "
                     "which can get it wrong. Write it out of place, or use torch.library.custom_op for the Function.",
                 )
+
+
+def _is_plain_view(alias: Alias) -> bool:
+    plain = Select | Slice | Permute | Reshape | None
+    steps = all(isinstance(each.step, plain) and not each.absolute for each in alias.path())
+    return steps and alias.storage.base.layout.is_contiguous
 
 
 class _AboveAutograd(_torch.TorchDispatchMode):

@@ -70,16 +70,10 @@ def _parser() -> argparse.ArgumentParser:
 
     check = on_file("check", _check, "list the writes; exit 0 if there are none, 1 if there are, 2 on bad input")
     check.add_argument("--json", action="store_true", help="print JSON")
-    on_file(
-        "fix",
-        _fix,
-        "remove the writes, and check the result on the saved example inputs",
-        "the new .pt2 file; may be IN",
-    )
+    on_file("fix", _fix, "remove the writes, and check the result on the saved inputs", "the new .pt2 file; may be IN")
     on_file("explain", _explain, "write one offline page that shows each region before and after", "the HTML file")
-    commands.add_parser("demo", help="show the problem and the fix on a small attention block").set_defaults(
-        run=lambda _: run_demo()
-    )
+    demo = commands.add_parser("demo", help="show the problem and the fix on a small attention block")
+    demo.set_defaults(run=lambda _: run_demo())
     return parser
 
 

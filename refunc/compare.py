@@ -64,13 +64,8 @@ def compare(
     # State that only one side has must not move.
     before = _state_of(candidate) | _state_of(reference)
     for name, value in before.items():
-        _check(
-            f"buffer `{name}` after the call",
-            actual.state.get(name, value),
-            expected.state.get(name, value),
-            rtol,
-            atol,
-        )
+        found, wanted = actual.state.get(name, value), expected.state.get(name, value)
+        _check(f"buffer `{name}` after the call", found, wanted, rtol, atol)
 
 
 def _callable(program: Any) -> Any:
@@ -148,10 +143,7 @@ def _check(
         )
     except (AssertionError, TypeError) as error:
         raise MismatchError(f"{what} differs: {' '.join(str(error).split())}") from None
-    if (
-        strides
-        and torch.is_tensor(actual)
-        and torch.is_tensor(expected)
-        and not layout_of(expected).same_strides(layout_of(actual))
-    ):
+    if not (strides and torch.is_tensor(actual) and torch.is_tensor(expected)):
+        return
+    if not layout_of(expected).same_strides(layout_of(actual)):
         raise MismatchError(f"{what} has the strides {actual.stride()}, where the reference has {expected.stride()}")

@@ -65,13 +65,12 @@ def _call(stage: Stage, node: Node, target: Any, args: Any, bodies: dict[Node, G
     fetched = {}
     for reference, body in bodies.items():
         body.recompile()
-        namesakes = module.graph.find_nodes(op="get_attr")
-        if sum(len(each.users) for each in namesakes if each.target == reference.target) == 1 and "." not in str(
-            reference.target
-        ):
-            setattr(module, str(reference.target), body)  # Subgraphs are rewritten only in a private copy.
+        path = str(reference.target)
+        uses = sum(len(each.users) for each in module.graph.find_nodes(op="get_attr") if each.target == path)
+        if uses == 1 and "." not in path:
+            setattr(module, path, body)  # Subgraphs are rewritten only in a private copy.
         else:
-            fetched[stage.existing(reference)] = stage.attribute(body, body, str(reference.target).replace(".", "_"))
+            fetched[stage.existing(reference)] = stage.attribute(body, body, path.replace(".", "_"))
             stage.spare.add(reference)
     args = [fetched.get(each, each) if type(each) is Value else each for each in args]
     if subgraphs.name_of(node) == "invoke_subgraph":  # Compilers cache a subgraph under this name.
@@ -123,9 +122,8 @@ def _loop(
     info = [*results[: flow.carried], *(each.info.dense for each in extras), *results[flow.carried :]]
     info += [operands[index].info.contiguous for index in stacked]
     call = _call(stage, node, target, [*args[: len(flow.bodies)], *groups], bodies, info)
-    places = dict(zip([*promoted, *snapshots], range(flow.carried, len(info)))) | dict(
-        zip(stacked[::-1], range(len(info))[::-1])
-    )
+    places = {index: place for place, index in enumerate([*promoted, *snapshots], flow.carried)}
+    places |= {index: place for place, index in enumerate(stacked, len(info) - len(stacked))}
     return Outcome(
         {index: stage.item(call, places[index]) for index in written},
         [stage.item(call, index if index < flow.carried else index + len(extras)) for index in range(len(results))],
@@ -150,9 +148,8 @@ def _carry_more(
 ) -> list[Node]:
     """Move and add placeholders, so that they follow the carried ones. Returns those added."""
     slots = body.graph.find_nodes(op="placeholder")
-    after = next(
-        node for node in body.graph.nodes if node not in slots[:carried] and node not in [slots[i] for i in promoted]
-    )
+    leading = {*slots[:carried], *(slots[index] for index in promoted)}
+    after = next(node for node in body.graph.nodes if node not in leading)
     for index in promoted:
         after.prepend(slots[index])
     added = []

@@ -12,7 +12,7 @@ from . import _torch, effects, subgraphs
 from .commit import Renamed
 from .entries import read_table
 from .fakes import Fakes
-from .layout import layout_of
+from .layout import layout_of, leaves
 from .lowering import Lowering
 from .scope import Scope
 
@@ -33,19 +33,12 @@ def restore_dialect(scope: Scope) -> Renamed:
     def is_aten(node: Node) -> bool:
         return isinstance(node.target, _torch.OpOverload) and node.target.namespace == "aten"
 
-    table = {
-        op: entry
-        for op, entry in read_table(torch.export.default_decompositions()).items()
-        if torch.Tag.core not in op.tags
-    }
+    defaults = read_table(torch.export.default_decompositions())
+    table = {op: entry for op, entry in defaults.items() if torch.Tag.core not in op.tags}
     renamed = Lowering(table, only=is_aten).apply_table(scope)
     for node in (node for each in subgraphs.all_modules(scope.module) for node in each.graph.nodes):
         op: Any = node.target
-        if (
-            not is_aten(node)
-            or effects.signature(op).written
-            or not torch.is_tensor(_torch.pytree.tree_leaves(node.meta["val"])[0])
-        ):
+        if not is_aten(node) or effects.signature(op).written or not leaves(node.meta.get("val"), torch.Tensor):
             continue
         _wrap_numbers(node, ops.edge.aten.full.default, scope.fakes)
         name, overload = op.overloadpacket.__name__, op.__name__.partition(".")[2]

@@ -39,17 +39,13 @@ def check(op: OpOverload, uses: Sequence[Use], one_value: bool) -> bool:
 
     `one_value` says that every operand but the target holds a single number.
     """
+    idempotent = one_value and op.overloadpacket in _IDEMPOTENT
     by_storage = collections.defaultdict(list)
     for use in uses:
         by_storage[use.alias.storage].append(use)
-        if (
-            use.written
-            and overlap.overlaps_itself(use.alias.layout)
-            and not (one_value and op.overloadpacket in _IDEMPOTENT)
-        ):
-            views = [
-                op_name(each.node.target) for each in use.alias.path() if each.node and each.node.op == "call_function"
-            ]
+        if use.written and not idempotent and overlap.overlaps_itself(use.alias.layout):
+            nodes = (each.node for each in use.alias.path())
+            views = [op_name(node.target) for node in nodes if node and node.op == "call_function"]
             raise Unsupported(
                 f"It writes through {' -> '.join(reversed(views)) or 'an input'}, whose elements overlap, so the "
                 "result depends on the order of the writes. Write one part at a time, or use index_add."

@@ -196,9 +196,8 @@ class Memory:
         stage, node = self.stage, alias.node
         assert node is not None and alias.source is not None
         wanted = alias.source.layout
-        if alias.absolute and not (
-            alias.source is self.storage.base and wanted.is_dense and same(source.info.offset, wanted.offset)
-        ):
+        of_dense_base = alias.source is self.storage.base and wanted.is_dense
+        if alias.absolute and not (of_dense_base and same(source.info.offset, wanted.offset)):
             return None
         if (node, source) not in self._views:
             viewed = next(each for each in node.all_input_nodes if each in stage.aliased)

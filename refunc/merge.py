@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from . import emit
-from .layout import known
+from .layout import Int, known
 from .stage import Stage, Value
 from .views import Select, Slice
 
@@ -44,18 +44,19 @@ def merged(stage: Stage, parent: Value, edits: Sequence[Edit], is_part: bool) ->
 
 def _stretch(stage: Stage, parent: Value, dim: int, start: int, end: int) -> Value:
     length = parent.info.size[dim]
-    stop, first = (
-        n if known(n <= length) else length if known(n >= length) or n == sys.maxsize else torch.sym_min(n, length)
-        for n in (end, start)
-    )
-    return Slice(dim, start, end, 1, stop - first).apply(stage, parent)
+
+    def clamped(index: int) -> Int:
+        if known(index <= length):
+            return index
+        return length if index == sys.maxsize or known(index >= length) else torch.sym_min(index, length)
+
+    return Slice(dim, start, end, 1, clamped(end) - clamped(start)).apply(stage, parent)
 
 
 def _joined(stage: Stage, op: Any, pieces: list[Value], dim: int, parent: Value) -> Value:
     result = stage.call(op, (pieces, dim), {}, parent.info.contiguous)
     # From channels-last pieces the result is channels-last too.
-    if parent.info.rank in (4, 5) and not any(
-        piece.info.stride == piece.info.contiguous.stride for piece in pieces if piece.info.static
-    ):
+    static = (piece.info for piece in pieces if piece.info.static)
+    if parent.info.rank in (4, 5) and not any(info.stride == info.contiguous.stride for info in static):
         result.unsure = not all(piece.info.dense.is_contiguous and not piece.unsure for piece in pieces)
     return result

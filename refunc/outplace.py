@@ -136,7 +136,7 @@ def _in_memory_order(stage: Stage, op: OpOverload, named: Named) -> Outcome:
     name = effects.signature(op).written[0]
     target = named[name].info
     fits = same_shape([getattr(n, "info", n) for n in named.get("size", target.size)], target.size)
-    order = target.order if (fits and name == "self") or (fits and "size" in named) else range(target.rank)
+    order = target.order if fits and (name == "self" or "size" in named) else range(target.rank)
     ordered = named | {name: emit.permute(stage, named[name], order)}
     if fits and "size" in named:
         ordered["size"] = [named["size"][dim] for dim in order]

@@ -110,11 +110,9 @@ class _Planner:
                 raise refusal(node, reason) from None
         reshaped = {}
         for node, first in inputs.items():
-            tensor = self.held[node]
-            if tensor.moved_by and not (
-                tensor.alias.storage is first.storage and tensor.alias.layout.same_elements(first.layout)
-            ):
-                reshaped[node] = tensor.moved_by
+            last, write = self.held[node].alias, self.held[node].moved_by
+            if write and not (last.storage is first.storage and last.layout.same_elements(first.layout)):
+                reshaped[node] = write
         aliases = {node: _binding(held) for node, held in self.held.items()}
         return Plan(self.visits, self.storages.all, self.views, aliases, reshaped)
 

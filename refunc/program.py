@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, ModuleCallEntry
 from torch.export.graph_signature import (
     ExportGraphSignature,
     InputKind,
@@ -75,8 +75,12 @@ def _mutation(spec: InputSpec) -> tuple[OutputKind, str | None]:
 
 def watched_names(program: ExportedProgram) -> list[str]:
     """The nodes that preserved module signatures refer to."""
-    signatures = (entry.signature for entry in program.module_call_graph if entry.signature)
-    return [argument.name for each in signatures for argument in (*each.inputs, *each.outputs) if argument.name]
+    return [argument.name for argument in _preserved_arguments(program.module_call_graph) if argument.name]
+
+
+def _preserved_arguments(calls: Sequence[ModuleCallEntry]) -> list[Any]:
+    signatures = (entry.signature for entry in calls if entry.signature)
+    return [argument for each in signatures for argument in (*each.inputs, *each.outputs)]
 
 
 def rebuilt(
@@ -103,9 +107,7 @@ def rebuilt(
         _ordered_outputs(program, module, [specs[slot] for slot in mutated]),
     )
     calls = copy.deepcopy(program.module_call_graph)
-    for argument in (
-        a for entry in calls if entry.signature for a in (*entry.signature.inputs, *entry.signature.outputs)
-    ):
+    for argument in _preserved_arguments(calls):
         argument.name = (renamed or {}).get(argument.name, argument.name)
     for child in module.modules():
         if child is not module and isinstance(child, GraphModule):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -252,16 +252,20 @@ def possible_memories(scope: Scope, node: Node) -> set[Any]:
     return memories
 
 
-def escapes(scope: Scope, node: Node) -> bool:
-    """Whether the node, or a view of it, is an output or the argument of a write."""
-    pending = [node]
+def users_through_views(scope: Scope, node: Node) -> Iterator[Node]:
+    """The users of the node, and of everything that may be a view of it."""
+    pending, seen = [node], {node}
     for each in pending:
         for user in each.users:
-            if user.op == "output" or effects.kind_of(user) is Kind.WRITER:
-                return True
-            if each in sources(scope, user):
+            yield user
+            if user not in seen and each in sources(scope, user):
+                seen.add(user)
                 pending.append(user)
-    return False
+
+
+def escapes(scope: Scope, node: Node) -> bool:
+    """Whether the node, or a view of it, is an output or the argument of a write."""
+    return any(user.op == "output" or effects.kind_of(user) is Kind.WRITER for user in users_through_views(scope, node))
 
 
 def inner_scope(scope: Scope, node: Node, body: torch.fx.GraphModule) -> Scope:

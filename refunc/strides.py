@@ -36,9 +36,9 @@ def tolerates(scope: Scope, node: Node, changed: Mapping[Node, Any]) -> bool:
     op, packet = _torch.aten_op(node.target), packet_of(node)
     if op is None or packet is None or packet in STORAGE_READERS or packet in _STRIDE_READERS:
         return False
-    if (effects.is_random(op) and "attention" not in op.name()) or (
-        packet in _UNRELIABLE and op is not aten.div.Tensor
-    ):
+    if effects.is_random(op) and "attention" not in op.name():
+        return False
+    if packet in _UNRELIABLE and op is not aten.div.Tensor:
         return False
     try:
         before = scope.fakes.infer(op, *scope.infos((node.args, node.kwargs)))
@@ -51,11 +51,7 @@ def tolerates(scope: Scope, node: Node, changed: Mapping[Node, Any]) -> bool:
 
 def has_storage_reader(scope: Scope, node: Node) -> bool:
     """Whether some user of the node, or of a view of it, counts from the start of its storage."""
-    users = list(node.users)
-    for user in users:
-        if sharing.sources(scope, user):
-            users += user.users
-    return any(packet_of(user) in STORAGE_READERS for user in users)
+    return any(packet_of(user) in STORAGE_READERS for user in sharing.users_through_views(scope, node))
 
 
 def candidates(layout: Layout, unsure: bool) -> list[Layout]:

@@ -116,9 +116,8 @@ def _has_other_strides(slot: Node, example: Any) -> bool:
     before, now = layout_of(traced), layout_of(example)
     if before.static:
         return now.static and not before.same_strides(now)
-    if now.example.is_dense != before.is_dense or [d for d in before.order if d in now.long_dims] != [
-        d for d in now.order if d in now.long_dims
-    ]:
+    traced_order, order = ([dim for dim in each.order if dim in now.long_dims] for each in (before, now))
+    if now.example.is_dense != before.is_dense or order != traced_order:
         raise InputError(f"the example input for `{slot.name}` does not fit: the graph was traced with other strides")
     return False
 
@@ -186,9 +185,8 @@ class _Propagation:
         args, kwargs = map_arg((node.args, node.kwargs), self.live.__getitem__)
         if effects.kind_of(node) is Kind.UNKNOWN:
             raise scan.unknown_effects(node)
-        if not node.users and (
-            not leaves((args, kwargs), torch.Tensor) or type(record.callee(self.scope, node)).__name__ == "GuardsFn"
-        ):
+        checks_inputs = type(record.callee(self.scope, node)).__name__ == "GuardsFn"
+        if not node.users and (checks_inputs or not leaves((args, kwargs), torch.Tensor)):
             return None  # A check or a switch, which may have effects of its own.
         state = mapped(self._own, record.module_state(self.scope, node))
         try:
