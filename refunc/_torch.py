@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher as python_dispatcher
 from torch._export.verifier import TrainingIRVerifier, Verifier
+from torch._functorch import predispatch
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -55,6 +56,13 @@ map_nodes: Callable[[Any, Callable[[Node], Any]], Any] = map_arg
 SET_GRAD_ENABLED = _C._set_grad_enabled
 ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+# The calls that enter (1) and leave (-1) a torch.func transform such as vmap.
+TRANSFORM_NESTING = {
+    getattr(home, name): 1 if "increment" in name else -1
+    for home in (predispatch, _C._functorch)
+    for name in dir(home)
+    if name.endswith("crement_nesting")
+}
 
 
 # Operators
@@ -145,6 +153,8 @@ def higher_order(name: str) -> Any:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
     return int(tensor.untyped_storage()._cdata)
 
 

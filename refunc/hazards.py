@@ -1,10 +1,10 @@
-"""Writes whose result eager leaves undefined, because it depends on the order of the elements."""
+"""Writes whose result is undefined in eager, or depends on what the graph does not show."""
 
 from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -65,6 +65,22 @@ def check(op: OpOverload, uses: Sequence[Use], one_value: bool) -> bool:
     return in_turn
 
 
+def check_under_transform(op: OpOverload | None, targets: Iterable[Alias]) -> None:
+    """Fake values show neither the real strides under vmap, nor which tensors are batched."""
+    pointwise = op is not None and _is_pointwise(op) and not effects.signature(op).outs
+    if not pointwise or any(each.step for target in targets for each in target.path()):
+        raise Unsupported(
+            "Under a torch.func transform such as vmap, only a pointwise write to a whole tensor can be "
+            "removed exactly. Write it out of place."
+        )
+
+
+def _is_pointwise(op: OpOverload) -> bool:
+    stem = getattr(aten, op.overloadpacket.__name__.removesuffix("_"), None)
+    related = [op, *overloads(stem)] if isinstance(stem, OpOverloadPacket) else [op]
+    return any(torch.Tag.pointwise in each.tags for each in related)
+
+
 def _is_foreach(op: OpOverload) -> bool:
     return op.overloadpacket.__name__.startswith("_foreach_")
 
@@ -74,9 +90,7 @@ def _may_overlap(op: OpOverload, target: Use, operand: Use) -> bool:
     written, read = target.alias.layout, operand.alias.layout
     if packet in (aten.fill_, aten.index_fill_, aten.masked_fill_) and read.rank == 0:
         return True  # The kernel takes the number out first.
-    stem = getattr(aten, packet.__name__.removesuffix("_"), None)
-    tagged = [op, *overloads(stem)] if isinstance(stem, OpOverloadPacket) else [op]
-    if packet in _ELEMENTWISE or _is_foreach(op) or any(torch.Tag.pointwise in each.tags for each in tagged):
+    if packet in _ELEMENTWISE or _is_foreach(op) or _is_pointwise(op):
         return written.same_elements(read) or not overlap.order_matters(written, read, copying=packet is aten.copy_)
     # An op that has an in-place form may as well be given its first argument as `out`.
     has_in_place = op.namespace == "aten" and hasattr(aten, f"{packet.__name__}_")

@@ -1,4 +1,4 @@
-"""The grad mode and autocast state under which each node of a graph runs."""
+"""The grad mode, autocast state and torch.func transforms under which each node of a graph runs."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ SWITCHES = (_torch.SET_GRAD_ENABLED, _torch.ENTER_AUTOCAST, _torch.EXIT_AUTOCAST
 class Mode(NamedTuple):
     grad: bool = True
     autocast: tuple[tuple[str, torch.dtype | None], ...] = ()  # The devices it is on for.
+    transforms: int = 0  # How many, such as vmap, are entered.
 
     def with_autocast(self, device: str, dtype: Any = None, enabled: bool = True, *_: Any) -> Mode:
         others = tuple(entry for entry in self.autocast if entry[0] != device)
@@ -46,7 +47,8 @@ class Modes:
     """Follows the switches that Dynamo and pre-dispatch tracing leave inline in a graph."""
 
     def __init__(self, graph: Graph, position: Mapping[Node, int], initial: Mode) -> None:
-        found = (node for target in SWITCHES for node in graph.find_nodes(op="call_function", target=target))
+        targets = (*SWITCHES, *_torch.TRANSFORM_NESTING)
+        found = (node for target in targets for node in graph.find_nodes(op="call_function", target=target))
         self.switches = sorted(found, key=position.__getitem__)
         self._positions = [position[node] for node in self.switches]
         self._modes = [initial]
@@ -57,6 +59,8 @@ class Modes:
                 mode = mode._replace(grad=bool(node.args[0]))
             elif node.target is _torch.ENTER_AUTOCAST:
                 mode = mode.with_autocast(*node.args)
+            elif node.target in _torch.TRANSFORM_NESTING:
+                mode = mode._replace(transforms=mode.transforms + _torch.TRANSFORM_NESTING[node.target])
             else:
                 mode = mode._replace(autocast=before.get(node.args[0], initial).autocast)
             self._modes.append(mode)

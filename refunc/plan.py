@@ -212,6 +212,8 @@ class _Planner:
             self._resize_outs(visit, op)
         for target in targets:
             visit.targets[target] = self._writable(self.held[target].alias)
+        if self.scope.mode_at(node).transforms:
+            hazards.check_under_transform(op, visit.targets.values())
         if op is not None and targets:
             visit.in_turn = self._check_hazards(visit, op)
         found = sharing.links(self.scope, node)

@@ -101,6 +101,7 @@ def rebuilt(
             state[str(specs[slot].target)] = constants.pop(str(specs[slot].target))
     _separate(scope, {slot: specs[slot] for slot in mutated}, state, constants)
     hoist_constants(module, scope.fakes)
+    _mark_empty_results(module)
     _lift_constants(scope, specs, constants, taken={*state, *constants})
     signature = ExportGraphSignature(
         [specs[slot] for slot in module.graph.find_nodes(op="placeholder")],
@@ -119,6 +120,13 @@ def rebuilt(
     )
     _torch.carry_guards(program, result)
     return result
+
+
+def _mark_empty_results(module: GraphModule) -> None:
+    """torch saves a subgraph call with an empty tuple of results, but then cannot load it."""
+    for node in (node for each in subgraphs.all_modules(module) for node in subgraphs.higher_order_nodes(each)):
+        if not node.users and node.meta.get("val") == ():
+            node.meta["val"] = None
 
 
 def _verifiers(given: list[Any], module: GraphModule, functional: bool) -> list[Any]:

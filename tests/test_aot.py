@@ -267,3 +267,16 @@ def test_backend_in_inference(name):
     fast, seen = compiled(case.module)
     assert_same_call(field.CASES[name]().module, fast, case.args)
     assert seen
+
+
+def test_backend_takes_writes_around_vmap():
+    def model(x):
+        return torch.vmap(lambda row: (row * 2).sin_())(x.clone().add_(1))
+
+    def compiler(graph, example_inputs):
+        refunc.verify(graph)
+        return graph
+
+    assert_same_call(
+        model, torch.compile(model, backend=refunc.backend(compiler), fullgraph=True), (torch.randn(3, 2),)
+    )

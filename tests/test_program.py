@@ -169,7 +169,36 @@ def test_writes_around_vmap():
         refunc.export(module(escaping), (x,))
 
 
+@pytest.mark.parametrize(
+    "write", [lambda row, y: row[1:].add_(1), lambda row, y: row.copy_(y), lambda row, y: row.zero_()]
+)
+def test_write_under_vmap_that_depends_on_batching_is_refused(write):
+    def forward(self, x):
+        def each(row):
+            row = row * 2
+            write(row, x[0])
+            return row
+
+        return torch.vmap(each)(x)
+
+    with pytest.raises(refunc.UnsupportedWriteError, match="only a pointwise write"):
+        refunc.export(module(forward), (torch.randn(3, 2),))
+
+
 # Regions
+
+
+def test_result_loads_though_a_region_returns_nothing(tmp_path):
+    def forward(self, x):
+        with torch.autocast("cpu"):
+            y = x @ x.t()
+            with torch.no_grad():
+                self.cache[1].add_(x[0])
+        return y, self.cache + 1
+
+    model, args = module(forward, {"cache": torch.zeros(2, 3)}), (torch.randn(2, 3),)
+    torch.export.save(refunc.export(model, args), tmp_path / "model.pt2")
+    assert_same_module(model, torch.export.load(tmp_path / "model.pt2"), args, args)
 
 
 def draw_in_a_region(self, x):
