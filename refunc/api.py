@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch.export import ExportedProgram
@@ -54,7 +57,7 @@ def run_stage(
     direct = inplace and plain and not is_program and example_inputs is None
     if direct and clean:
         return Outcome(graph, False)
-    with _torch.isolated():
+    with _torch.isolated(), _collector_paused():
         if direct and _needs_no_preparation(module, found):
             remove_writes(Scope(module, mode=mode), Exit(), found)
             module.recompile()
@@ -67,6 +70,18 @@ def run_stage(
         return Outcome(
             space.result(report.returned, report.renamed, functional=True, inplace=inplace), report.renamed is not None
         )
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """What the stage allocates lives until it ends, so each full collection would walk the heap for nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def is_plainly_functional(graph: Any) -> bool:

@@ -1,5 +1,7 @@
 """Bad input gets an error that names the cause, and nothing is edited."""
 
+import gc
+
 import pytest
 import torch
 from oracle import aten, module, trace
@@ -154,3 +156,15 @@ def test_callers_modes_are_untouched_and_do_not_matter():
                 torch.is_grad_enabled(),
             )
         assert result.code == expected
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_garbage_collector_is_left_as_it_was_after_a_refusal(enabled):
+    graph = trace(lambda x: x.clone().unfold(0, 2, 1).add_(1), torch.ones(4))
+    (gc.enable if enabled else gc.disable)()
+    try:
+        with pytest.raises(refunc.UnsupportedWriteError):
+            refunc.functionalize(graph)
+        assert gc.isenabled() is enabled
+    finally:
+        gc.enable()

@@ -9,6 +9,7 @@ import sys
 import time
 import tracemalloc
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -130,10 +131,11 @@ def entry_points(rounds):
         warm, slow = medians(rounds, lambda: timed(ours)[0], lambda: timed(stock)[0])
         row(name, *(f"{each:.2f} s" for each in (first, warm, slow)), f"{slow / warm:.2f}x")
 
-    writing = torch.export.export(
-        module(lambda self, ids: workloads._Decomposing(unlifted, workloads.IN_PLACE_TABLE).run(ids), inner=unlifted),
-        args,
-    )
+    def written_out(table):
+        decomposed = module(lambda self, ids: workloads._Decomposing(unlifted, table).run(ids), inner=unlifted)
+        return torch.export.export(decomposed, args)
+
+    writing = written_out(workloads.IN_PLACE_TABLE)
     assert len(refunc.analyze(writing).writes) >= 96
     report(
         "`functionalize(program)` beside `run_decompositions({})`",
@@ -141,15 +143,19 @@ def entry_points(rounds):
         lambda: writing.run_decompositions({}),
         lambda result: result.module(),
     )
-    for pre_dispatch in (False, True):
-        options = {"trace_joint": False, "pre_dispatch": pre_dispatch}
+    # Without pre_dispatch, stock skips an entry for attention, so it does the same work only if that is written out.
+    by_hand = written_out(BY_HAND).module(check_guards=False)
+    for name, pre_dispatch, stock_model in (
+        ("`pre_dispatch`", True, unlifted),
+        ("attention written out for stock", False, by_hand),
+        ("stock skipping the attention entry", False, unlifted),
+    ):
+        options = {"args": args, "trace_joint": False, "pre_dispatch": pre_dispatch}
         with torch.no_grad():
             report(
-                f"`aot_export_module`, `pre_dispatch={pre_dispatch}`",
-                lambda options=options: refunc.aot_export_module(
-                    unlifted, args, decompositions=workloads.IN_PLACE_TABLE, **options
-                ),
-                lambda options=options: aot_export_module(unlifted, args, decompositions=BY_HAND, **options),
+                f"`aot_export_module`, {name}",
+                partial(refunc.aot_export_module, unlifted, decompositions=workloads.IN_PLACE_TABLE, **options),
+                partial(aot_export_module, stock_model, decompositions=BY_HAND, **options),
                 lambda result: run_aot(*result, unlifted),
             )
 
