@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from . import effects, outplace, strides
@@ -14,21 +13,18 @@ from .layout import Layout, leaves, mapped, same_shape
 from .stage import Stage, Value
 from .storage import Alias
 
-aten = torch.ops.aten
 # Most kernels give it the strides of a new result. These resize it, and then copy their result in.
-_ALWAYS_CONTIGUOUS = {aten.cholesky, aten.cholesky_solve, aten._fft_c2c, aten._fft_c2r, aten._fft_r2c}
-_CONTIGUOUS_UNLESS_EMPTY = {
-    aten.cholesky_inverse,
-    aten.linalg_eig,
-    aten.linalg_householder_product,
-    aten.ormqr,
-    aten.geqrf,
-}
+# They are listed by name, because not every version of torch has them all.
+_ALWAYS_CONTIGUOUS = {"cholesky", "cholesky_solve", "_fft_c2c", "_fft_c2r", "_fft_r2c"}
+_CONTIGUOUS_UNLESS_EMPTY = {"cholesky_inverse", "linalg_eig", "linalg_householder_product", "ormqr", "geqrf"}
+
+
+def _aten_name(node: Node) -> str:
+    return getattr(strides.packet_of(node), "__name__", "")
 
 
 def copies_result_in(node: Node) -> bool:
-    packet = strides.packet_of(node)
-    return packet in _ALWAYS_CONTIGUOUS or (packet is not None and packet.__name__.startswith("fft_"))
+    return _aten_name(node) in _ALWAYS_CONTIGUOUS or _aten_name(node).startswith("fft_")
 
 
 def resized_outs(stage: Stage, node: Node, op: OpOverload, operands: Mapping[Node, Any]) -> dict[Node, Layout]:
@@ -58,6 +54,6 @@ def resized_outs(stage: Stage, node: Node, op: OpOverload, operands: Mapping[Nod
             # A size that depends on the data keeps the symbol that the rest of the graph knows it by.
             size = traced.get(name, new).size
             if not same_shape(old.size, size) and not (spec.hidden and new.empty):
-                copied_in = copies_result_in(node) or (op.overloadpacket in _CONTIGUOUS_UNLESS_EMPTY and not old.empty)
+                copied_in = copies_result_in(node) or (_aten_name(node) in _CONTIGUOUS_UNLESS_EMPTY and not old.empty)
                 resized[target] = old.fresh(size) if copied_in else old.fresh(size).packed(new.order)
     return resized
