@@ -354,11 +354,19 @@ def test_scan_writes_every_kind_of_operand():
         total.add_(row.mul_(2))
         return carry.add_(total) * 2, row + 1
 
+    def unrolled(carry, rows, total):
+        """The reference, as the scan of torch 2.14 hands its body a copy of the first row."""
+        results = []
+        for row in rows:
+            carry, result = body(carry, row, total)
+            results.append(result)
+        return carry, torch.stack(results)
+
     graph = loop_graph(higher_order.scan, body, [torch.ones(2) for _ in range(3)], (1, 1, 1))
     args = (torch.randn(2), torch.randn(3, 2), torch.randn(2))
     result = refunc.functionalize(graph, args)
     assert_no_writes(result)
-    assert_same_call(graph, result, args)
+    assert_same_call(unrolled, result, args)
 
 
 def test_map_that_writes_a_shared_operand_becomes_a_scan():

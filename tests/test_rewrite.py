@@ -197,7 +197,10 @@ def test_write_through_a_detach_keeps_the_gradient_even_if_traced_without_one():
         return (y * x).sum()
 
     x = torch.randn(3, requires_grad=True)
-    result = check(program, x.detach())
+    # Below dispatch, torch 2.14 records a detach as an alias.
+    result = refunc.functionalize(trace(program, x.detach(), pre_dispatch=True))
+    assert_no_writes(result)
+    assert_same_call(program, result, (x.detach(),))
     torch.testing.assert_close(*(torch.autograd.grad(each(x), x) for each in (result, program)))
 
 
