@@ -3,6 +3,12 @@
 The names below and those of `refunc.passes` are the public interface. The modules are private.
 """
 
+import importlib.util
+import warnings
+
+if importlib.util.find_spec("numpy") is None:  # refunc needs none, and a command's error is one line.
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")
+
 from . import passes
 from .analysis import Analysis, analyze
 from .aot import aot_export_module, backend

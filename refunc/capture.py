@@ -1,7 +1,8 @@
 """A stand-in for a module while AOTAutograd traces it.
 
 A module that writes nothing runs as it is, with the entries that torch would miss applied on the
-way. At its first write it is captured as a graph, made functional, and that graph runs instead.
+way. At its first write, or if it assigns to a buffer, it is captured as a graph, made
+functional, and that graph runs instead.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from . import _torch, effects, scan, tables
 from ._torch import pytree
 from .alias import alias_graph
 from .api import run_stage
+from .assignment import as_writes, reassigned, state_of
 from .errors import RefuncError, refusal
 from .fakes import Fakes, is_symbolic
 from .layout import described
@@ -55,14 +57,15 @@ class _Runner:
         self.out_spec: Any = None
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
-        state: dict[str, torch.Tensor] = dict(self.mod.named_parameters(remove_duplicate=False))
-        state.update(self.mod.named_buffers(remove_duplicate=False))
+        state = state_of(self.mod)
         flat, in_spec = pytree.tree_flatten((state, args, kwargs))
         if self.undecided:
             self.undecided = False
             if not self.must_capture:
                 try:
-                    return self._run_module(args, kwargs, watching=True)
+                    results = self._run_module(args, kwargs, watching=True)
+                    if not reassigned(state, state_of(self.mod)):
+                        return results
                 except RefuncError:
                     raise
                 except (_MustCapture, Exception):
@@ -71,7 +74,7 @@ class _Runner:
         if self.graph is None:
             return self._run_module(args, kwargs, watching=False)
         with torch.fx.traceback.preserve_node_meta():
-            results = Interpreter(self.graph).run(*filter(_is_traced, flat))
+            results = _Replay(self.graph).run(*filter(_is_traced, flat))
         return pytree.tree_unflatten(results, self.out_spec)
 
     def _run_module(self, args: Any, kwargs: Any, *, watching: bool) -> Any:
@@ -93,9 +96,10 @@ class _Runner:
             state, args, kwargs = pytree.tree_unflatten(
                 [next(supply) if _is_traced(each) else each for each in flat], in_spec
             )
-            outputs, self.out_spec = pytree.tree_flatten(
-                torch.func.functional_call(self.mod, state, args, kwargs, tie_weights=False)
-            )
+            before = dict(state)
+            results = torch.func.functional_call(self.mod, state, args, kwargs, tie_weights=False)
+            outputs, self.out_spec = pytree.tree_flatten(results)
+            outputs = as_writes(before, state, outputs)
             custom_backward = self.joint and _has_custom_backward(outputs)
             return outputs
 
@@ -107,6 +111,17 @@ class _Runner:
                 _refuse_unless_plain(Scope(graph, fakes))
                 return None
         return run_stage(graph, None, self.table, inplace=True, mode=mode, live_trace=True, **self.options).graph
+
+
+class _Replay(Interpreter):
+    """A pre-dispatch tracer records the calls that enter and leave autocast, but does not run them."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is _torch.ENTER_AUTOCAST:
+            return torch.autocast(*args).__enter__()
+        if target is _torch.EXIT_AUTOCAST:
+            return args[0].__exit__(None, None, None)
+        return super().call_function(target, args, kwargs)
 
 
 def _is_traced(leaf: Any) -> bool:

@@ -280,3 +280,49 @@ def test_backend_takes_writes_around_vmap():
     assert_same_call(
         model, torch.compile(model, backend=refunc.backend(compiler), fullgraph=True), (torch.randn(3, 2),)
     )
+
+
+def average(self, x):
+    self.a = 0.5 * self.a + x
+    return (x * 2,)
+
+
+def swap(self, x):
+    self.a, self.b = self.b, self.a
+    self.a.add_(x)
+    return self.a, self.b
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+@pytest.mark.parametrize("forward", [average, swap])
+def test_assignment_to_a_buffer_is_a_mutation(forward, pre_dispatch):
+    eager, model = (module(forward, {"a": torch.ones(3), "b": torch.zeros(3)}) for _ in range(2))
+    args = (torch.randn(3),)
+    graph, signature = refunc.aot_export_module(model, args, trace_joint=False, pre_dispatch=pre_dispatch)
+    assert_no_writes(graph)
+    for _ in range(3):
+        assert_same_call(eager, run_aot(graph, signature, model), args, aliasing=False)
+        torch.testing.assert_close(model.state_dict(), eager.state_dict())
+
+
+def test_buffer_that_grows_by_assignment_is_refused():
+    def forward(self, x):
+        self.cache = torch.cat([self.cache, x])
+        return (x + 1,)
+
+    model = module(forward, {"cache": (cache := torch.ones(3))})
+    with pytest.raises(refunc.UnsupportedWriteError, match="`cache`"):
+        refunc.aot_export_module(model, (torch.ones(3),), trace_joint=False)
+    assert model.cache is cache
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_autocast_region_keeps_its_dtypes(pre_dispatch):
+    def forward(self, x):
+        with torch.autocast("cpu"):
+            return (x @ x).float().addmm_(x, x), x @ x
+
+    model, args = module(forward), (torch.randn(3, 3),)
+    graph, signature = refunc.aot_export_module(model, args, trace_joint=False, pre_dispatch=pre_dispatch)
+    assert_no_writes(graph)
+    assert_same_call(model, run_aot(graph, signature, model), args)
