@@ -17,6 +17,7 @@ from .lowering import Lowering
 from .modes import DEFAULT_MODE, Mode
 from .rewrite import remove_writes
 from .scope import Scope
+from .storage import StaleValues
 from .workspace import Graph, Workspace, module_of
 
 
@@ -59,9 +60,10 @@ def run_stage(
         return Outcome(graph, False)
     with _torch.isolated(), _collector_paused():
         if direct and _needs_no_preparation(module, found):
-            remove_writes(Scope(module, mode=mode), Exit(), found)
-            module.recompile()
-            return Outcome(graph, True)
+            with contextlib.suppress(StaleValues):  # They are worked out again on a copy, below.
+                remove_writes(Scope(module, mode=mode), Exit(), found)
+                module.recompile()
+                return Outcome(graph, True)
         space = Workspace(graph, example_inputs, mode)
         if clean:
             return Outcome(space.result(functional=True, inplace=inplace), False)

@@ -89,7 +89,7 @@ class _Boundary:
     def _output(self, memory: Memory, alias: Alias) -> Value:
         storage = alias.storage
         with self.stage.after(self.stage.now, memory.last_write):
-            own_history = alias.detached is not None and memory.read(alias).grad
+            own_history = alias.detached is not None and self.state.scope.grad_inputs and memory.read(alias).grad
             if storage.external and (self.copying_back or not storage.written) and not own_history:
                 # A view of the input itself sees the write-back, and aliases the input as eager's does.
                 roots = [each for each in alias.path() if each in storage.roots]

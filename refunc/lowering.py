@@ -31,6 +31,8 @@ from .modes import DEFAULT_MODE, Mode
 from .overlap import overlaps_itself
 from .rewrite import Report, remove_writes
 from .scope import Scope
+from .storage import StaleValues
+from .values import refresh_values
 
 
 def _discard(written: list[Node]) -> list[Node]:
@@ -54,7 +56,13 @@ class Lowering:
     def run(self, scope: Scope, exit: Exit, watched: Sequence[str] = (), *, loose_outputs: bool = False) -> Report:
         """Edit the graph, without generating code. A refusal may come after some edits."""
         renamed = expand(self, scope, copies_back=exit.returned is None)
-        report = remove_writes(scope.renewed(), exit, watched=[(renamed or {}).get(name, name) for name in watched])
+        watched = [(renamed or {}).get(name, name) for name in watched]
+        try:
+            report = remove_writes(scope.renewed(), exit, watched=watched)
+        except StaleValues:
+            with scope.fakes.quietly():
+                refresh_values(scope.renewed())
+            report = remove_writes(scope.renewed(), exit, watched=watched)
         renamed = composed(renamed, report.renamed)
         return Report(composed(renamed, decompose(self, scope.renewed(), loose_outputs=loose_outputs)), report.returned)
 

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from . import overlap
-from .errors import Unsupported
+from .errors import InputError, Unsupported
 from .geometry import steps_between
 from .layout import Int, Layout, example, known
 from .scope import Scope, is_input
@@ -69,6 +69,13 @@ class Storage:
         return self.roots[0].node, self.roots[0].index
 
 
+class StaleValues(InputError):
+    """Some tracers give an inactive dropout the strides of a copy, and all later values follow from that."""
+
+    def __init__(self) -> None:
+        super().__init__("a view's meta['val'] does not fit the strides of its argument. Trace the graph again.")
+
+
 class NeedsFlatBase(Exception):
     """Planning must start again, with a flat base of this length under the storage."""
 
@@ -113,7 +120,7 @@ class Storages:
         for step in steps:
             layout = step.layout(self._scope, alias.layout)
             if layout is None:
-                raise Unsupported("Its fake value does not fit the strides of its argument. Refresh meta['val'].")
+                raise StaleValues
             if isinstance(step, Anywhere):
                 alias = self.place(alias.storage, layout, alias.detached, growing=growing)
                 alias = Alias(alias.storage, layout, alias, detached=alias.detached, absolute=True)

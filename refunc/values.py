@@ -109,6 +109,10 @@ def fill_values(scope: Scope, examples: Mapping[Node, Any]) -> None:
         _Propagation(scope, refresh=restrided).run(examples)
 
 
+def refresh_values(scope: Scope) -> None:
+    _Propagation(scope, refresh=True).run({})
+
+
 def _has_other_strides(slot: Node, example: Any) -> bool:
     traced = slot.meta.get("val")
     if not isinstance(traced, torch.Tensor):
@@ -188,10 +192,14 @@ class _Propagation:
         checks_inputs = type(record.callee(self.scope, node)).__name__ == "GuardsFn"
         if not node.users and (checks_inputs or not leaves((args, kwargs), torch.Tensor)):
             return None  # A check or a switch, which may have effects of its own.
+        op, symbolic = _torch.aten_op(node.target), is_symbolic(described((args, kwargs)))
         state = mapped(self._own, record.module_state(self.scope, node))
         try:
-            with self.fakes.running(is_symbolic(described((args, kwargs)))), self.scope.mode_at(node).autocasting():
-                result = record.as_function(self.scope, node)(args, kwargs, state)
+            with self.fakes.running(symbolic), self.scope.mode_at(node).autocasting():
+                if symbolic and op and _torch.is_composite(op) and torch.Tag.maybe_aliasing_or_mutating in op.tags:
+                    result = _torch.run_composite(op, args, kwargs, symbolic=True)
+                else:
+                    result = record.as_function(self.scope, node)(args, kwargs, state)
         except RefuncError:
             raise
         except Exception as error:

@@ -156,6 +156,18 @@ def test_user_inputs_that_alias_in_the_example():
     check_export(lambda self, a, b: a.add_(1).sum() + b.mul_(2), (x, x[1:]))
 
 
+@pytest.mark.parametrize("shapes", [None, ({0: torch.export.Dim("rows")},)])
+def test_inactive_dropout_of_a_slice_is_reshaped_by_a_copy(shapes):
+    def forward(self, x):
+        y = x.sin().relu_()
+        return torch.dropout(y[:, :2], 0.5, False).reshape(-1).add_(1), y
+
+    model = module(forward)
+    program = refunc.export(model, (torch.randn(3, 4),), dynamic_shapes=shapes)
+    assert_no_writes(program)
+    assert_same_module(model, program, (torch.randn(5 if shapes else 3, 4),))
+
+
 def test_writes_around_vmap():
     def escaping(self, x):
         y = x + 1

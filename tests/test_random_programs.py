@@ -35,6 +35,16 @@ def test_graph_equals_eager(program):
     check(lambda *inputs: program(*inputs), *program.inputs(), **CLOSE)
 
 
+def accepts(program, args):
+    """Whether the guards that torch itself recorded allow these sizes."""
+    try:
+        program.module()(*copies(args))
+    except AssertionError as error:
+        assert "Guard failed" in str(error)
+        return False
+    return True
+
+
 @seeded(0.15)
 @given(programs(without=STATIC_ONLY, forms=DENSE))
 def test_one_exported_program_serves_a_second_size(program):
@@ -43,14 +53,12 @@ def test_one_exported_program_serves_a_second_size(program):
     model = module(lambda self, *inputs: program(*inputs))
     shapes = (tuple({0: torch.export.Dim.AUTO} for _ in first),)
     exported = torch.export.export(model, copies(first), dynamic_shapes=shapes)
-    sizes = [slot.meta["val"].shape[0] for slot in exported.graph.find_nodes(op="placeholder")]
     shape_env = exported.graph.find_nodes(op="placeholder")[0].meta["val"].fake_mode.shape_env
     guards = list(shape_env.guards)
     result = refunc.functionalize(exported)
     assert shape_env.guards == guards
     assert_no_writes(result)
-    dynamic = all(isinstance(size, torch.SymInt) and size.node.expr.is_Symbol for size in sizes)
-    assert_same_module(model, result, *([first, second] if dynamic else [first]), **CLOSE)
+    assert_same_module(model, result, *([first, second] if accepts(exported, second) else [first]), **CLOSE)
 
 
 @seeded(0.25)

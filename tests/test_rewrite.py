@@ -204,6 +204,15 @@ def test_write_through_a_detach_keeps_the_gradient_even_if_traced_without_one():
     torch.testing.assert_close(*(torch.autograd.grad(each(x), x) for each in (result, program)))
 
 
+def test_written_detach_of_an_input_still_aliases_it():
+    def program(x, y):
+        z = y * 2
+        z.detach().add_(1)
+        return x.detach().add_(z)
+
+    check(program, torch.randn(3), torch.randn(3))
+
+
 def test_detached_tensor_keeps_a_history_of_its_own():
     def program(x, w):
         y = x * 2
