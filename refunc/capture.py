@@ -25,6 +25,7 @@ from .modes import Mode
 from .plan import make_plan
 from .scope import Placement, Scope
 from .storage import Alias
+from .true_dropout import traced_truly
 from .views import Permute, Reshape, Select, Slice
 
 
@@ -103,10 +104,13 @@ class _Runner:
             custom_backward = self.joint and _has_custom_backward(outputs)
             return outputs
 
-        with _torch.isolated(torch_functions=True):
+        def trace() -> GraphModule:
             inputs = _like(fakes, traced)
             with fakes.running(is_symbolic(described(inputs))), torch.set_grad_enabled(mode.grad):
-                graph = make_fx(model, pre_dispatch=True, _error_on_data_dependent_ops=False)(*inputs)
+                return make_fx(model, pre_dispatch=True, _error_on_data_dependent_ops=False)(*inputs)
+
+        with _torch.isolated(torch_functions=True):
+            graph = traced_truly(trace)
             if custom_backward:
                 _refuse_unless_plain(Scope(graph, fakes))
                 return None

@@ -16,6 +16,7 @@ from .errors import InputError, UnsupportedWriteError, brief
 from .layout import leaves
 from .program import private_copy
 from .scope import Placement
+from .true_dropout import traced_truly
 
 
 def export(
@@ -37,7 +38,9 @@ def export(
         raise InputError(f"`args` is a tuple of arguments; got {type(args).__name__}")
     with _plain_tensors_restored(mod) as protected:
         try:
-            traced = torch.export.export(mod, tuple(args), kwargs and dict(kwargs), dynamic_shapes=dynamic_shapes)
+            traced = traced_truly(
+                lambda: torch.export.export(mod, tuple(args), kwargs and dict(kwargs), dynamic_shapes=dynamic_shapes)
+            )
         except Exception as error:
             raise _export_failure(error) from error
     program = functionalize(traced, decompositions=decompositions)

@@ -23,7 +23,7 @@ from .resizing import resized_outs
 from .scope import Scope
 from .sharing import Link, Sibling, Unknown, View
 from .stage import Stage
-from .storage import Alias, NeedsFlatBase, Storage, Storages
+from .storage import Alias, NeedsFlatBase, StaleValues, Storage, Storages
 
 aten = torch.ops.aten
 
@@ -183,6 +183,8 @@ class _Planner:
             alias.source = source.alias if movable else None
             tensor = _Tensor(alias)
             if link.same_object:
+                if not alias.layout.example.same_strides(info.example) and not source.moved_by:
+                    raise StaleValues
                 self.same_objects.setdefault(source, [source]).append(tensor)
                 self.same_objects[tensor] = self.same_objects[source]
             return tensor

@@ -70,7 +70,7 @@ class Storage:
 
 
 class StaleValues(InputError):
-    """Some tracers give an inactive dropout the strides of a copy, and all later values follow from that."""
+    """torch 2.13 gives an inactive dropout the strides of a copy, and all later values follow from that."""
 
     def __init__(self) -> None:
         super().__init__("a view's meta['val'] does not fit the strides of its argument. Trace the graph again.")

@@ -134,7 +134,7 @@ class _Propagation:
         self.storages: dict[Hashable, torch.Tensor] = {}
         self.live: dict[Node, Any] = {}
         # Dynamo's example values change with their tensor, so they are out of date after a `t_`.
-        self.dynamo_values_hold = not any(map(_reshapes, scope.graph.nodes))
+        self.dynamo_values_hold = not refresh and not any(map(_reshapes, scope.graph.nodes))
 
     def run(self, examples: Mapping[Node, Any]) -> None:
         for node in self.scope.graph.nodes:
@@ -192,14 +192,13 @@ class _Propagation:
         checks_inputs = type(record.callee(self.scope, node)).__name__ == "GuardsFn"
         if not node.users and (checks_inputs or not leaves((args, kwargs), torch.Tensor)):
             return None  # A check or a switch, which may have effects of its own.
-        op, symbolic = _torch.aten_op(node.target), is_symbolic(described((args, kwargs)))
+        if self.refresh and args and _name_of(node) == "dropout" and not record.inspect(self.scope, node).calls():
+            return args[0]  # As eager does. With symbolic sizes, torch 2.13 would copy it.
+        symbolic = is_symbolic(described((args, kwargs)))
         state = mapped(self._own, record.module_state(self.scope, node))
         try:
             with self.fakes.running(symbolic), self.scope.mode_at(node).autocasting():
-                if symbolic and op and _torch.is_composite(op) and torch.Tag.maybe_aliasing_or_mutating in op.tags:
-                    result = _torch.run_composite(op, args, kwargs, symbolic=True)
-                else:
-                    result = record.as_function(self.scope, node)(args, kwargs, state)
+                result = record.as_function(self.scope, node)(args, kwargs, state)
         except RefuncError:
             raise
         except Exception as error:
@@ -224,6 +223,9 @@ class _Propagation:
             body.recompile()
 
 
+def _name_of(node: Node) -> str:
+    return (node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")).split(".")[0]
+
+
 def _reshapes(node: Node) -> bool:
-    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-    return name.split(".")[0] in _RESHAPING or node.kwargs.get("out") is not None
+    return _name_of(node) in _RESHAPING or node.kwargs.get("out") is not None

@@ -326,3 +326,21 @@ def test_autocast_region_keeps_its_dtypes(pre_dispatch):
     graph, signature = refunc.aot_export_module(model, args, trace_joint=False, pre_dispatch=pre_dispatch)
     assert_no_writes(graph)
     assert_same_call(model, run_aot(graph, signature, model), args)
+
+
+@pytest.mark.parametrize("route", ["export", "aot_export_module", "backend", "dynamic backend"])
+def test_contiguous_after_an_inactive_dropout_of_a_slice_still_copies(route):
+    def forward(self, x):
+        y = x.sin()
+        return torch.nn.functional.dropout(y[:, :2], training=False).contiguous().add_(1), y
+
+    model, args = module(forward), (torch.randn(3, 4),)
+    backend = refunc.backend(lambda graph, _: graph)
+    torch.compiler.reset()
+    result = {
+        "export": lambda: refunc.export(model, args).module(),
+        "aot_export_module": lambda: run_aot(*refunc.aot_export_module(model, args, trace_joint=False), model),
+        "backend": lambda: torch.compile(model, backend=backend, fullgraph=True),
+        "dynamic backend": lambda: torch.compile(model, backend=backend, fullgraph=True, dynamic=True),
+    }[route]()
+    assert_same_call(model, result, args)

@@ -21,9 +21,8 @@ CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 # Eager picks its sampler by the target's layout, which no pure op can repeat; see notes/limits.md.
 NOT_REPEATABLE = {("normal.in_place", "window"), ("normal.in_place", "input window")}
 # These eager kernels ignore the strides of `out`, and scramble their result or corrupt the heap.
-NOT_REPEATABLE |= {
-    (name, "permuted out") for name in ("nn.functional.gelu", "narrow_copy", "nn.functional.avg_pool3d", "lu_unpack")
-}
+IGNORE_STRIDES = ("nn.functional.gelu", "narrow_copy", "nn.functional.avg_pool3d", "lu_unpack", "linalg.lu")
+NOT_REPEATABLE |= {(name, "permuted out") for name in IGNORE_STRIDES}
 
 
 # The refusals that notes/limits.md lists, by setting.
