@@ -158,6 +158,12 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def has_data(tensor: torch.Tensor) -> bool:
+    return not (
+        tensor.is_meta or _C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor)
+    )
+
+
 def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> torch.Tensor:
     if conj:
         _C._set_conj(tensor, True)

@@ -90,6 +90,7 @@ class _Runner:
         fakes = Fakes(_torch.active_fake_mode([_torch.bare(each) for each in traced if torch.is_tensor(each)]))
         mode = Mode(grad=torch.is_grad_enabled())
         custom_backward = False
+        assigned: list[str] = []
 
         def model(*inputs: Any) -> Any:
             nonlocal custom_backward
@@ -98,8 +99,11 @@ class _Runner:
                 [next(supply) if _is_traced(each) else each for each in flat], in_spec
             )
             before = dict(state)
+            if self.joint:  # The backward may need the value that an assignment replaces.
+                state.update({name: state[name].clone() for name in assigned})
             results = torch.func.functional_call(self.mod, state, args, kwargs, tie_weights=False)
             outputs, self.out_spec = pytree.tree_flatten(results)
+            assigned[:] = reassigned(before, state)
             outputs = as_writes(before, state, outputs)
             custom_backward = self.joint and _has_custom_backward(outputs)
             return outputs
@@ -111,6 +115,8 @@ class _Runner:
 
         with _torch.isolated(torch_functions=True):
             graph = traced_truly(trace)
+            if self.joint and assigned:
+                graph = traced_truly(trace)
             if custom_backward:
                 _refuse_unless_plain(Scope(graph, fakes))
                 return None

@@ -305,6 +305,20 @@ def test_assignment_to_a_buffer_is_a_mutation(forward, pre_dispatch):
         torch.testing.assert_close(model.state_dict(), eager.state_dict())
 
 
+def test_joint_graph_takes_the_gradient_from_before_an_assignment():
+    def forward(self, x):
+        y = x * self.weight * self.scale
+        self.scale = self.scale + y.detach()
+        return (y.sum(),)
+
+    model = module(forward, {"scale": torch.full((3,), 2.0)}, weight=torch.nn.Parameter(torch.ones(3)))
+    x = torch.randn(3)
+    graph, _ = refunc.aot_export_module(model, (x,), trace_joint=True, output_loss_index=0)
+    scale, _, gradient = graph(model.weight.detach(), model.scale, x)
+    torch.testing.assert_close((gradient,), torch.autograd.grad(model(x), model.weight))
+    torch.testing.assert_close(scale, model.scale)
+
+
 def test_buffer_that_grows_by_assignment_is_refused():
     def forward(self, x):
         self.cache = torch.cat([self.cache, x])
