@@ -175,7 +175,7 @@ class Detach(Step):
         return emit.detach(stage, parent) if history is None else emit.untracked(stage, history, parent)
 
     def scatter(self, stage: Stage, parent: Value, updated: Value) -> Value:
-        if updated.grad:
+        if updated.grad and stage.scope.grad_inputs:  # It costs the aliasing, so not on a mere guess.
             stage.memo[self] = updated
         return emit.untracked(stage, parent, updated)
 

@@ -213,6 +213,14 @@ def test_written_detach_of_an_input_still_aliases_it():
     check(program, torch.randn(3), torch.randn(3))
 
 
+def test_output_and_its_written_detach_still_alias():
+    def program(x):
+        y = x * 2
+        return y.detach().add_(x), y
+
+    check(program, torch.randn(3))
+
+
 def test_detached_tensor_keeps_a_history_of_its_own():
     def program(x, w):
         y = x * 2
