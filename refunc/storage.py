@@ -125,6 +125,8 @@ class Storages:
                 alias = self.place(alias.storage, layout, alias.detached, growing=growing)
                 alias = Alias(alias.storage, layout, alias, detached=alias.detached, absolute=True)
             else:
+                if type(step) is Detach and alias.repeats and not overlap.overlaps_itself(layout):
+                    alias = self.place(alias.storage, layout, alias.detached)  # Writes must pass this very step.
                 repeats = alias.repeats or not step.invertible
                 alias = Alias(alias.storage, layout, alias, step, repeats=repeats, detached=alias.detached)
                 if type(step) is Detach:
@@ -143,12 +145,10 @@ class Storages:
                 f"It reaches storage outside `{storage.roots[0].node}`, which the graph cannot see as a tensor. "
                 "Pass in the whole tensor, and take the slice inside the graph."
             )
-        if (
-            detached
-            and not detached.repeats
-            and (steps := steps_between(self._scope, detached.layout, layout)) is not None
-        ):
-            return self.extend(detached, steps)
+        if detached and not detached.repeats:
+            steps = steps_between(self._scope, detached.layout, layout)
+            if steps is not None:
+                return self.extend(detached, steps)
         steps = steps_between(self._scope, storage.base.layout, layout)
         if steps is None:
             length = _length_of([storage.base.layout, *parts, layout], parts[0].dtype)

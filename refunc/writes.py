@@ -99,12 +99,15 @@ def _store(state: State, visit: Visit, target: Node, value: Value) -> None:
     node, alias = visit.node, visit.targets[target]
     if value.info is not alias.layout:
         value = _fitted(state.stage, node, value, alias.layout)
+    tracked = subgraphs.tracks_grad(state.scope, node)
+    if alias.detached is not visit.operands[target].detached and tracked and value.grad and state.scope.grad_inputs:
+        raise Unsupported("It gives a gradient to a detached tensor whose elements overlap. Detach the part written.")
     if alias.storage.roots[0].node is node:  # A resized `out`: the result is a tensor of its own.
         # Its real strides are those of the twin, unless the kernel copies its result in.
         if not value.info.same_strides(alias.layout) or resizing.copies_result_in(node):
             value = emit.copy(state.stage, value, alias.layout)
         state.begin(alias.storage, [value])
-    state.memory(alias.storage).write(alias, value, node, tracked=subgraphs.tracks_grad(state.scope, node))
+    state.memory(alias.storage).write(alias, value, node, tracked=tracked)
 
 
 def _fitted(stage: Stage, node: Node, value: Value, target: Layout) -> Value:

@@ -235,6 +235,23 @@ def test_detached_tensor_keeps_a_history_of_its_own():
     torch.testing.assert_close(*(torch.autograd.grad(each(*args), args) for each in (result, program)))
 
 
+def test_detached_window_keeps_a_history_of_its_own():
+    def program(x, w):
+        return (x * 2).unfold(0, 2, 3).detach().add_(w).square().sum() + x.sum()
+
+    args = torch.randn(5, requires_grad=True), torch.randn(2, requires_grad=True)
+    result = refunc.functionalize(trace(program, *args, pre_dispatch=True))
+    torch.testing.assert_close(*(torch.autograd.grad(each(*args), args) for each in (result, program)))
+
+
+def test_gradient_into_a_detached_expansion_is_refused():
+    graph = trace(
+        lambda x: (x * 2).expand(2, 3).detach()[0].add_(x), torch.ones(3, requires_grad=True), pre_dispatch=True
+    )
+    with pytest.raises(refunc.UnsupportedWriteError, match="Detach the part"):
+        refunc.functionalize(graph)
+
+
 def test_fused_optimizer_step():
     def step(p, g, m, v, count):
         options = {"lr": 0.1, "beta1": 0.9, "beta2": 0.99, "weight_decay": 0.1, "eps": 1e-8}
