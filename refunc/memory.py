@@ -96,7 +96,12 @@ class Memory:
         """The alias as a view of `base`, which stands for `top` or for the storage's base."""
         top = top or self.storage.base
         chain = list(alias.path())
-        return self._descend(top, chain[: chain.index(top)][::-1], {top: base})
+        values = {top: base}
+        for each in reversed(chain[: chain.index(top)]):
+            # A call that returns its argument is skipped: a later tracer may turn a dropout into a copy.
+            no_op = each.step is None and each.source is each.parent
+            values[each] = values[each.source] if no_op and each.source else self._view(each, values, rewire=True)
+        return values[alias]
 
     def template(self, alias: Alias) -> Value:
         """A value with the alias's layout and any contents, which depends on no write."""

@@ -358,3 +358,11 @@ def test_contiguous_after_an_inactive_dropout_of_a_slice_still_copies(route):
         "dynamic backend": lambda: torch.compile(model, backend=backend, fullgraph=True, dynamic=True),
     }[route]()
     assert_same_call(model, result, args)
+
+
+def test_inactive_dropout_of_an_input_sees_a_later_write():
+    model = module(lambda self, x: (torch.dropout(x, 0.5, False)[1], x.add_(1) * 2))
+    args = (torch.randn(2, 3),)
+    assert_same_call(
+        model, run_aot(*refunc.aot_export_module(model, args, trace_joint=False), model), args, aliasing=False
+    )
