@@ -1,12 +1,13 @@
 """A stand-in for a module while AOTAutograd traces it.
 
 A module that writes nothing runs as it is, with the entries that torch would miss applied on the
-way. At its first write, or if it assigns to a buffer, it is captured as a graph, made
-functional, and that graph runs instead.
+way. At its first write, or if it assigns to a buffer, it is captured as a graph, made functional,
+and that graph runs instead.
 """
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
@@ -74,8 +75,8 @@ class _Runner:
             self.graph = self._capture(flat, in_spec)
         if self.graph is None:
             return self._run_module(args, kwargs, watching=False)
-        with torch.fx.traceback.preserve_node_meta():
-            results = _Replay(self.graph).run(*filter(_is_traced, flat))
+        with torch.fx.traceback.preserve_node_meta(), contextlib.ExitStack() as regions:
+            results = _Replay(self.graph, regions).run(*filter(_is_traced, flat))
         return pytree.tree_unflatten(results, self.out_spec)
 
     def _run_module(self, args: Any, kwargs: Any, *, watching: bool) -> Any:
@@ -126,11 +127,17 @@ class _Runner:
 class _Replay(Interpreter):
     """A pre-dispatch tracer records the calls that enter and leave autocast, but does not run them."""
 
+    def __init__(self, module: GraphModule, regions: contextlib.ExitStack) -> None:
+        super().__init__(module)
+        self._regions = regions  # It leaves those that a failure has left open.
+
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is _torch.ENTER_AUTOCAST:
-            return torch.autocast(*args).__enter__()
+            region = self._regions.enter_context(contextlib.ExitStack())
+            region.enter_context(torch.autocast(*args))
+            return region
         if target is _torch.EXIT_AUTOCAST:
-            return args[0].__exit__(None, None, None)
+            return args[0].close()
         return super().call_function(target, args, kwargs)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch.export import ExportedProgram
 
 from . import _torch
+from .assignment import state_of
 from .errors import InputError, MismatchError, brief
 from .layout import layout_of
 
@@ -79,8 +80,7 @@ def _callable(program: Any) -> Any:
 def _state_of(program: Any) -> dict[str, torch.Tensor]:
     state: dict[str, torch.Tensor] = {}
     if isinstance(program, torch.nn.Module):
-        state.update(program.named_parameters(remove_duplicate=False))
-        state.update(program.named_buffers(remove_duplicate=False))
+        state.update(state_of(program))
         for prefix, module in program.named_modules():
             state.update({f"{prefix}.{name}".lstrip("."): v for name, v in vars(module).items() if torch.is_tensor(v)})
     # Tracers number their constants as they meet them, so these names say nothing.

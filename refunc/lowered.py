@@ -71,9 +71,10 @@ def _keep_unread_draws(module: GraphModule, results_read: list[Any], later_draws
             if flow.runs is subgraphs.Runs.ONCE:  # torch inlines it.
                 results = [results[user.args[1]] for user in node.users if user in read]  # type: ignore[index]
             _keep_unread_draws(body, results, later_draws or flow.runs is subgraphs.Runs.REPEATEDLY)
-        if later_draws and node not in read and flow.runs is not subgraphs.Runs.ONCE:
-            _assert_on(node)
-        read.add(node)
+        if later_draws:
+            if node not in read and flow.runs is not subgraphs.Runs.ONCE:
+                _assert_on(node)
+            read.add(node)
         later_draws = True
     module.recompile()
 
