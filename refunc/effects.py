@@ -170,11 +170,16 @@ def _kind_of_module(module: torch.nn.Module) -> Kind:
     return Kind.TRACEABLE
 
 
+def called_name(node: Node) -> str:
+    """The name of the method or function, or of the op with its overload."""
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+
+
 def looks_like_write(node: Node) -> bool:
     """For a Python-level call with no fake values to run it on: whether it is spelled as a write."""
     if node.op == "call_module":
         return any(map(_module_looks_like_write, fetch(node.graph.owning_module, str(node.target)).modules()))  # type: ignore[arg-type]
-    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    name = called_name(node)
     if name.startswith("__"):
         return getattr(operator, name, None) in _UPDATING_OPERATORS
     if name in ("batch_norm", "instance_norm"):

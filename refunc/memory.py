@@ -98,9 +98,11 @@ class Memory:
         chain = list(alias.path())
         values = {top: base}
         for each in reversed(chain[: chain.index(top)]):
-            # A call that returns its argument is skipped: a later tracer may turn a dropout into a copy.
-            no_op = each.step is None and each.source is each.parent
-            values[each] = values[each.source] if no_op and each.source else self._view(each, values, rewire=True)
+            if each.step is None and each.source and each.source is each.parent:
+                # The call returns its argument, and is skipped: a later tracer may turn a dropout into a copy.
+                values[each] = values[each.source]
+            else:
+                values[each] = self._view(each, values, rewire=True)
         return values[alias]
 
     def template(self, alias: Alias) -> Value:

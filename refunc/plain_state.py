@@ -10,6 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from . import _torch
+from .assignment import reassigned
 from .errors import UnsupportedWriteError
 from .layout import leaves
 
@@ -71,8 +72,7 @@ def assignments_noted(mod: torch.nn.Module) -> Iterator[dict[str, torch.Tensor]]
     replaced: dict[str, torch.Tensor] = {}
 
     def note(*_: Any) -> None:
-        after = _attributes(mod)
-        replaced.update({name: tensor for name, tensor in before.items() if after.get(name) is not tensor})
+        replaced.update({name: before[name] for name in reassigned(before, _attributes(mod))})
 
     with mod.register_forward_hook(note):
         yield replaced

@@ -224,7 +224,7 @@ class _Propagation:
 
 
 def _name_of(node: Node) -> str:
-    return (node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")).split(".")[0]
+    return effects.called_name(node).split(".")[0]
 
 
 def _reshapes(node: Node) -> bool:
