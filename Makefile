@@ -17,7 +17,7 @@ test-backends: BIN := .venv-2.14.1/bin
 test-backends:
 	$(MAKE) TORCH=2.14.1 $(addprefix .venv-2.14.1/with-,test executorch onnx)
 	$(BIN)/python -c "import executorch.runtime, onnxruntime, onnxscript"
-	$(BIN)/pytest -q -n auto --maxprocesses 4 tests/test_backends.py tests/test_docs.py $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 tests/end_to_end/test_backends.py tests/end_to_end/test_docs.py $(ARGS)
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check .

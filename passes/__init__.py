@@ -6,8 +6,8 @@ a `PassResult` with a graph of the same type, which is the very graph given if `
 
 from .attention import DecomposeSDPA
 from .dropout import RemoveInferenceDropout
+from .functional import Decompose, Refunctionalize
 from .pipeline import Pipeline
 from .softmax import ReplaceSafeSoftmax
-from .stage import Decompose, Refunctionalize
 
 __all__ = ["Decompose", "DecomposeSDPA", "Pipeline", "Refunctionalize", "RemoveInferenceDropout", "ReplaceSafeSoftmax"]

@@ -11,8 +11,8 @@ from torch.fx import Node
 from torch.fx.passes.infra.pass_base import PassResult
 
 from refunc import _torch
-from refunc.layout import same
-from refunc.lowering import Lowering
+from refunc.decompose.engine import Lowering
+from refunc.ir.layout import same
 
 from .base import GraphPass, on_copy
 

@@ -8,8 +8,8 @@ from typing import Any
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from refunc import _torch
-from refunc.commit import Renamed
-from refunc.workspace import Workspace
+from refunc.driver.workspace import Workspace
+from refunc.ir.commit import Renamed
 
 
 class GraphPass(PassBase):

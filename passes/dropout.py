@@ -9,10 +9,14 @@ import torch
 from torch.fx import Node
 from torch.fx.passes.infra.pass_base import PassResult
 
-from refunc import _torch, effects, scan, sharing, strides, subgraphs
-from refunc.commit import Renamed
-from refunc.scope import Scope
-from refunc.workspace import Workspace
+from refunc import _torch
+from refunc.aliasing import links as sharing
+from refunc.aliasing import scan
+from refunc.aliasing import stride_readers as strides
+from refunc.driver.workspace import Workspace
+from refunc.ir.commit import Renamed
+from refunc.ir.scope import Scope
+from refunc.ops import effects, subgraphs
 
 from .base import GraphPass, on_copy
 

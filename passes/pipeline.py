@@ -9,10 +9,11 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from refunc import _torch, subgraphs
-from refunc.compare import compare
+from refunc import _torch
+from refunc.driver.compare import compare
+from refunc.driver.workspace import Workspace, module_of
 from refunc.errors import InputError, MismatchError, PassError, RefuncError, brief
-from refunc.workspace import Workspace, module_of
+from refunc.ops import subgraphs
 
 from .base import GraphPass
 

@@ -9,11 +9,12 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
-from refunc import _torch, effects, subgraphs
-from refunc.commit import Renamed
-from refunc.layout import same_shape
-from refunc.lowering import Lowering
-from refunc.workspace import Workspace
+from refunc import _torch
+from refunc.decompose.engine import Lowering
+from refunc.driver.workspace import Workspace
+from refunc.ir.commit import Renamed
+from refunc.ir.layout import same_shape
+from refunc.ops import effects, subgraphs
 
 from .base import GraphPass, on_copy
 

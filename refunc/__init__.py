@@ -9,16 +9,16 @@ import warnings
 if importlib.util.find_spec("numpy") is None:  # refunc needs none, and a command's error is one line.
     warnings.filterwarnings("ignore", "Failed to initialize NumPy")
 
-from . import passes
-from .analysis import Analysis, analyze
-from .aot import aot_export_module, backend
-from .api import functionalize
-from .compare import compare
-from .errors import MismatchError, NotFunctionalError, RefuncError, UnsupportedWriteError
-from .exporting import export
-from .lowered import run_decompositions
-from .tables import functional_decompositions
-from .verify import verify
+from refunc import passes
+from refunc.driver.compare import compare
+from refunc.driver.run import functionalize
+from refunc.driver.verify import verify
+from refunc.errors import MismatchError, NotFunctionalError, RefuncError, UnsupportedWriteError
+from refunc.frontends.aot import aot_export_module, backend
+from refunc.frontends.export import export
+from refunc.frontends.run_decompositions import run_decompositions
+from refunc.frontends.tracer_tables import functional_decompositions
+from refunc.tools.analysis import Analysis, analyze
 
 __all__ = [
     "Analysis",

@@ -1,6 +1,7 @@
 """The one oracle of the test suite: a result must do what eager does."""
 
 import copy
+import io
 
 import torch
 from torch.export import ExportedProgram
@@ -28,6 +29,13 @@ def module(forward, buffers=None, **attributes):
     for name, value in attributes.items():
         setattr(made, name, value)
     return made
+
+
+def reloaded(program):
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    file.seek(0)
+    return torch.export.load(file)
 
 
 def calls(graph):

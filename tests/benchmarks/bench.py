@@ -22,7 +22,7 @@ from cases import workloads
 from oracle import assert_no_writes, assert_same_call, aten, copies, module, run_aot
 
 import refunc
-from refunc.copying import copy_module
+from refunc.ir.modules import copy_module
 
 
 def timed(function, *args, **kwargs):

@@ -1,0 +1,108 @@
+"""Decomposition tables: reading one, calling an entry, and checking what it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Mapping
+from typing import Any
+
+import torch
+
+from refunc import _torch
+from refunc._torch import OpOverload
+from refunc.decompose.fragments import Fragment
+from refunc.errors import DecompositionError, InputError, Unsupported
+from refunc.ir.fakes import share_storage
+from refunc.ir.layout import Layout, described, layout_of, leaves, mapped, same_shape
+from refunc.ir.overlap import overlaps_itself
+from refunc.ops import effects
+
+Entry = Callable[..., Any]
+Table = Mapping[Any, Entry]
+
+
+def read_table(table: Table | None) -> dict[OpOverload, Entry]:
+    """The table with one key per overload. An entry for an overload wins over one for its packet."""
+    if table is None:
+        return {}
+    if not isinstance(table, Mapping):
+        raise InputError(f"a decomposition table maps ops to functions; got {type(table).__name__}")
+    packets: dict[Any, Entry] = {}
+    exact: dict[Any, Entry] = {}
+    for key, entry in table.items():
+        if not callable(entry):
+            raise InputError(f"the table entry for {key} is not a function; got {type(entry).__name__}")
+        if (op := _torch.aten_op(key)) is not None:
+            exact[op] = entry
+        elif isinstance(key, _torch.OpOverloadPacket):
+            packets.update({op: entry for op in _torch.overloads(key) if not effects.signature(op).outs})
+        elif not isinstance(key, _torch.HigherOrderOperator):
+            raise InputError(f"the table key {key!r} is not an operator. Use one such as torch.ops.aten.silu.default.")
+    return packets | exact
+
+
+def failure(op: OpOverload, entry: Entry, reason: object) -> DecompositionError:
+    name = getattr(entry, "__name__", type(entry).__name__)
+    return DecompositionError(f"the table entry `{name}` for {op} cannot be used\n  {reason}")
+
+
+def as_write(op: OpOverload, entry: Entry) -> Entry:
+    """An entry for an op that writes: whatever it returns for a written argument ends up there."""
+    spec = effects.signature(op)
+
+    def writing(*args: Any, **kwargs: Any) -> Any:
+        result = entry(*args, **kwargs)
+        if result is NotImplemented or not any(spec.returns):
+            return result
+        named = effects.by_name(op, args, kwargs)
+        results = [result] if len(spec.returns) == 1 else list(result)
+        for index, name in enumerate(spec.returns):
+            if name is not None:
+                if torch.is_tensor(results[index]) and not share_storage(results[index], named[name]):
+                    _check_result(described(results[index]), described(named[name]))
+                    named[name].copy_(results[index])
+                results[index] = named[name]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    return writing
+
+
+def on_dense_arguments(entry: Entry) -> Entry:
+    """The entry, on copies of the arguments whose elements repeat."""
+
+    def spread(leaf: Any) -> Any:
+        return leaf.clone() if torch.is_tensor(leaf) and overlaps_itself(layout_of(leaf)) else leaf
+
+    return lambda *args, **kwargs: entry(*mapped(spread, args), **mapped(spread, kwargs))
+
+
+def check(op: OpOverload, entry: Entry, fragment: Fragment, expected: Any, used: Container[Any] | None) -> None:
+    """Refuse an entry whose result cannot stand for the op's. `used` limits which of several results count."""
+    try:
+        _check_result(fragment.result, expected, used, any_size=fragment.data_dependent)
+    except Unsupported as reason:
+        raise failure(op, entry, reason) from None
+
+
+def _check_result(actual: Any, expected: Any, used: Container[int] | None = None, *, any_size: bool = False) -> None:
+    if isinstance(expected, list | tuple):
+        if not isinstance(actual, list | tuple) or len(actual) != len(expected):
+            raise Unsupported(f"It returns {_summary(actual)}, but the op returns {len(expected)} results.")
+        for index, pair in enumerate(zip(actual, expected)):
+            if used is None or index in used:
+                _check_result(*pair, any_size=any_size)
+    elif isinstance(expected, Layout):
+        if not isinstance(actual, Layout):
+            raise Unsupported(f"It returns {_summary(actual)}, but the op returns a tensor.")
+        if actual.rank != expected.rank or not (any_size or same_shape(actual.example.size, expected.example.size)):
+            raise Unsupported(f"It returns the shape {list(actual.size)}, but the op gives {list(expected.size)}.")
+        for field in ("dtype", "device"):
+            if getattr(actual, field) != getattr(expected, field):
+                raise Unsupported(
+                    f"It returns the {field} {getattr(actual, field)}, but the op gives {getattr(expected, field)}."
+                )
+
+
+def _summary(result: Any) -> str:
+    if isinstance(result, list | tuple):
+        return f"{len(result)} results"
+    return "one tensor" if leaves(result, Layout) else repr(result)

@@ -1,0 +1,1 @@
+"""From the caller's graph, and back to it."""

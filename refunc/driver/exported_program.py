@@ -1,0 +1,217 @@
+"""ExportedPrograms: what their inputs are, and building one around an edited graph."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram, ModuleCallEntry
+from torch.export.graph_signature import (
+    ExportGraphSignature,
+    InputKind,
+    InputSpec,
+    OutputKind,
+    OutputSpec,
+    TensorArgument,
+)
+from torch.fx import GraphModule, Node
+
+from refunc import _torch
+from refunc.aliasing import scan
+from refunc.driver.constants import hoist_constants, tensor_attributes
+from refunc.errors import InputError
+from refunc.ir.layout import layout_of
+from refunc.ir.scope import Placement, Scope
+from refunc.ops import effects, subgraphs
+from refunc.removal.boundary import Exit
+
+_MUTATIONS = {
+    InputKind.PARAMETER: OutputKind.PARAMETER_MUTATION,
+    InputKind.BUFFER: OutputKind.BUFFER_MUTATION,
+    InputKind.USER_INPUT: OutputKind.USER_INPUT_MUTATION,
+}
+
+
+def input_specs(program: ExportedProgram, module: GraphModule) -> dict[Node, InputSpec]:
+    return dict(zip(module.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs))
+
+
+def state_examples(program: ExportedProgram, module: GraphModule) -> dict[Node, Any]:
+    state = {**program.constants, **program.state_dict}
+    return {slot: state[spec.target] for slot, spec in input_specs(program, module).items() if spec.target in state}
+
+
+def user_examples(program: ExportedProgram, module: GraphModule, given: Any) -> dict[Node, Any]:
+    """The example for each user input: those given, as args or as (args, kwargs), or the program's own."""
+    slots = [slot for slot, spec in input_specs(program, module).items() if spec.kind is InputKind.USER_INPUT]
+    examples = program.example_inputs if given is None else given
+    if given is not None and not isinstance(given, torch.Tensor | list | tuple):
+        raise InputError(f"`example_inputs` is a tuple of the program's arguments; got {type(given).__name__}")
+    in_spec = program.call_spec.in_spec
+    if isinstance(examples, tuple) and len(examples) == 2 and isinstance(examples[1], dict) and in_spec is not None:
+        names = in_spec.child(1).context
+        if examples[1].keys() == set(names):
+            examples = (examples[0], {name: examples[1][name] for name in names})
+    flat = _torch.pytree.tree_leaves(examples) if examples is not None else []
+    if given is not None and len(flat) != len(slots):
+        raise InputError(f"the program takes {len(slots)} inputs, but `example_inputs` has {len(flat)}")
+    return dict(zip(slots, flat)) if len(flat) == len(slots) else {}
+
+
+def exit_for(program: ExportedProgram, module: GraphModule) -> Exit:
+    """Written inputs become outputs, unless the signature already gives them a last value."""
+    specs = input_specs(program, module)
+    declared = {(spec.kind, spec.target) for spec in program.graph_signature.output_specs}
+    return Exit(
+        returned=lambda written: [slot for slot in written if _mutation(specs[slot]) not in declared],
+        parameters={slot for slot, spec in specs.items() if spec.kind is InputKind.PARAMETER},
+    )
+
+
+def _mutation(spec: InputSpec) -> tuple[OutputKind, str | None]:
+    return _MUTATIONS.get(spec.kind, OutputKind.BUFFER_MUTATION), spec.target or spec.arg.name
+
+
+def watched_names(program: ExportedProgram) -> list[str]:
+    """The nodes that preserved module signatures refer to."""
+    return [argument.name for argument in _preserved_arguments(program.module_call_graph) if argument.name]
+
+
+def _preserved_arguments(calls: Sequence[ModuleCallEntry]) -> list[Any]:
+    signatures = (entry.signature for entry in calls if entry.signature)
+    return [argument for each in signatures for argument in (*each.inputs, *each.outputs)]
+
+
+def rebuilt(
+    program: ExportedProgram,
+    scope: Scope,
+    mutated: Sequence[Node] = (),
+    renamed: Mapping[str, str] | None = None,
+    *,
+    functional: bool,
+) -> ExportedProgram:
+    """`program` around an edited copy of its graph, whose last outputs are the new values of `mutated`."""
+    module = scope.module
+    specs = {slot: copy.deepcopy(spec) for slot, spec in input_specs(program, module).items()}
+    state, constants = dict(program.state_dict), dict(program.constants)
+    for slot in mutated:
+        if specs[slot].kind is InputKind.CONSTANT_TENSOR:
+            specs[slot] = dataclasses.replace(specs[slot], kind=InputKind.BUFFER, persistent=True)
+            state[str(specs[slot].target)] = constants.pop(str(specs[slot].target))
+    _separate(scope, {slot: specs[slot] for slot in mutated}, state, constants)
+    hoist_constants(module, scope.fakes)
+    _mark_empty_results(module)
+    _lift_constants(scope, specs, constants, taken={*state, *constants})
+    signature = ExportGraphSignature(
+        [specs[slot] for slot in module.graph.find_nodes(op="placeholder")],
+        _ordered_outputs(program, module, [specs[slot] for slot in mutated]),
+    )
+    calls = copy.deepcopy(program.module_call_graph)
+    for argument in _preserved_arguments(calls):
+        argument.name = (renamed or {}).get(argument.name, argument.name)
+    for child in module.modules():
+        if child is not module and isinstance(child, GraphModule):
+            child.recompile()
+    verifiers = _verifiers(list(program.verifiers), module, functional)
+    ranges = dict(program.range_constraints) | _new_ranges(scope, program.range_constraints)
+    result = ExportedProgram(
+        module, module.graph, signature, state, ranges, calls, program.example_inputs, constants, verifiers=verifiers
+    )
+    _torch.carry_guards(program, result)
+    return result
+
+
+def _mark_empty_results(module: GraphModule) -> None:
+    """torch saves a subgraph call with an empty tuple of results, but then cannot load it."""
+    for node in (node for each in subgraphs.all_modules(module) for node in subgraphs.higher_order_nodes(each)):
+        if not node.users and node.meta.get("val") == ():
+            node.meta["val"] = None
+
+
+def _verifiers(given: list[Any], module: GraphModule, functional: bool) -> list[Any]:
+    modules = list(subgraphs.all_modules(module))
+    if not functional:  # A pass may have brought writes in, for a later one to remove.
+        return [_torch.TrainingIRVerifier] if any(scan.suspects(each).writes for each in modules) else given
+    if any(map(_has_unread_effect, modules)):  # Outside the training dialect, `.module()` would drop it.
+        return given
+    return [_torch.Verifier if each is _torch.TrainingIRVerifier else each for each in given]
+
+
+def _has_unread_effect(module: GraphModule) -> bool:
+    """Whether torch takes a call for dead code though it enters a `vmap`, or its subgraph draws random numbers."""
+    live: set[Node] = set()
+    for node in reversed(module.graph.nodes):
+        if not live.isdisjoint(node.users) or node.is_impure():
+            live.add(node)
+        elif effects.is_transform(node.target) or subgraphs.draws(node):
+            return True
+    return False
+
+
+def _ordered_outputs(program: ExportedProgram, module: GraphModule, mutated: Sequence[InputSpec]) -> list[OutputSpec]:
+    """Name each output by position, then move the new mutations before the user's outputs."""
+    output = module.graph.output_node()
+    results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+    specs = copy.deepcopy(program.graph_signature.output_specs)
+    specs += [OutputSpec(kind, TensorArgument(""), target) for kind, target in map(_mutation, mutated)]
+    for spec, result in zip(specs, results):
+        if isinstance(result, Node):
+            spec.arg.name = result.name
+    order = sorted(
+        range(len(specs)),
+        key=lambda i: (specs[i].kind is not OutputKind.TOKEN, specs[i].kind not in _MUTATIONS.values()),
+    )
+    output.args = (tuple(results[index] for index in order),)
+    if mutated and "val" in output.meta:
+        output.meta["val"] = tuple(each.meta.get("val") if isinstance(each, Node) else each for each in output.args[0])
+    return [specs[index] for index in order]
+
+
+def _separate(scope: Scope, mutated: Mapping[Node, InputSpec], *stores: dict[str, Any]) -> None:
+    """Give each written input a storage of its own: the graph keeps them in step, and torch rejects the sharing."""
+    memories = [placement.memory for placement in scope.inputs.values()]
+    if len(set(memories)) == len(memories):
+        return
+    for slot, spec in mutated.items():
+        if memories.count(scope.inputs[slot].memory) > 1:
+            traced = slot.meta["val"]
+            slot.meta["val"] = scope.fakes.tensor(layout_of(traced)).requires_grad_(traced.requires_grad)
+            for store in stores:
+                if spec.target in store:
+                    store[spec.target] = private_copy(store[spec.target])
+
+
+def private_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides, offset and class."""
+    layout = Placement.of(tensor).layout
+    flat = tensor.detach().new_zeros(layout.offset + layout.span)
+    twin = flat.as_strided(layout.size, layout.stride, layout.offset).copy_(tensor.detach()).detach()
+    return torch.nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else twin
+
+
+def _lift_constants(scope: Scope, specs: dict[Node, InputSpec], constants: dict[str, Any], taken: set[str]) -> None:
+    graph = scope.graph
+    lifted: dict[Any, Node] = {}
+    first_user_input = next((slot for slot, spec in specs.items() if spec.kind is InputKind.USER_INPUT), None)
+    for node in tensor_attributes(scope.module):
+        tensor = scope.attribute(node)
+        if node.target not in lifted:
+            target = next(name for i in range(len(taken) + 1) if (name := f"lifted_tensor_{i}") not in taken)
+            taken.add(target)
+            with graph.inserting_before(first_user_input or next(n for n in graph.nodes if n.op != "placeholder")):
+                slot = lifted[node.target] = graph.placeholder(f"c_{target}")
+            slot.target, slot.meta["val"] = slot.name, scope.fakes.tensor(layout_of(tensor))
+            specs[slot] = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(slot.name), target)
+            constants[target] = tensor
+        node.replace_all_uses_with(lifted[node.target])
+        graph.erase_node(node)
+
+
+def _new_ranges(scope: Scope, known: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The ranges of the data-dependent sizes that table entries brought in."""
+    shape_env = scope.fakes.shape_env
+    bound = (symbol for node in scope.graph.nodes for symbol in node.meta.get("unbacked_bindings") or ())
+    return {s: shape_env.var_to_range[s] for s in bound if s not in known and shape_env and s in shape_env.var_to_range}

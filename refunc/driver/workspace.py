@@ -1,0 +1,104 @@
+"""A private copy of the caller's graph, and the way from there back to the caller's type."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from refunc import _torch
+from refunc.driver import edge_dialect as edge
+from refunc.driver import exported_program as program
+from refunc.errors import InputError
+from refunc.ir.commit import Renamed, composed
+from refunc.ir.modes import DEFAULT_MODE, Mode
+from refunc.ir.modules import copy_module, recompile_all, take_over
+from refunc.ir.scope import Scope
+from refunc.ops import propagate as values
+from refunc.ops import subgraphs
+from refunc.removal.boundary import Exit
+
+Graph = TypeVar("Graph", GraphModule, ExportedProgram)
+
+
+def module_of(graph: object) -> GraphModule:
+    if isinstance(graph, ExportedProgram):
+        return graph.graph_module
+    if not isinstance(graph, GraphModule):
+        hint = " Export or trace it first, for one with refunc.export." if callable(graph) else ""
+        raise InputError(f"expected a torch.fx.GraphModule or an ExportedProgram; got {type(graph).__name__}.{hint}")
+    if not graph.graph.find_nodes(op="output"):
+        raise InputError("the graph has no output node")
+    return graph
+
+
+class Workspace:
+    def __init__(self, graph: Any, example_inputs: Any = None, mode: Mode = DEFAULT_MODE) -> None:
+        self.original = graph
+        self.program = graph if isinstance(graph, ExportedProgram) else None
+        self.module = copy_module(module_of(graph))
+        if self.program is not None:
+            self._given = program.user_examples(graph, self.module, example_inputs)
+            self._examples = program.state_examples(graph, self.module) | self._given
+        else:
+            self._given = {} if example_inputs is None else values.bind_inputs(self.module, example_inputs)
+            self._examples = self._given
+        if example_inputs is None:
+            self._given = {}
+        values.check_fit(self._given)
+        self._mode = mode
+        self._is_edge = edge.is_edge(self.module)
+        self._fakes = values.fakes_for(self.module, self._given)
+
+    def compiled(self) -> GraphModule:
+        recompile_all(self.module)
+        return self.module
+
+    def adopt(self, module: GraphModule) -> None:
+        """Carry on with what someone else's pass made of the copy. Its ops are left in their dialect."""
+        slots = dict(zip(self.module.graph.find_nodes(op="placeholder"), module.graph.find_nodes(op="placeholder")))
+        self._examples = {slots[slot]: example for slot, example in self._examples.items()}
+        self.module, self._is_edge = module, False
+
+    def with_values(self) -> Workspace:
+        values.fill_values(Scope(self.module, self._fakes, self._mode), self._given)
+        return self
+
+    def scope(self) -> Scope:
+        return Scope(self.module, self._fakes, self._mode, values.placements(self._examples))
+
+    @property
+    def exit(self) -> Exit:
+        return Exit() if self.program is None else program.exit_for(self.program, self.module)
+
+    @property
+    def watched(self) -> list[str]:
+        return [] if self.program is None else program.watched_names(self.program)
+
+    def result(
+        self, mutated: Sequence[Node] = (), renamed: Renamed = None, *, functional: bool = False, inplace: bool = False
+    ) -> Any:
+        if self._is_edge:
+            renamed = composed(renamed, edge.restore_dialect(self.scope()))
+        _drop_unused_subgraphs(self.module, module_of(self.original))
+        if self.program is not None:
+            built = program.rebuilt(self.program, self.scope(), mutated, renamed, functional=functional)
+            if not inplace:
+                return built
+            vars(self.program).update(vars(built))
+            return self.program
+        if inplace:
+            take_over(self.original, self.module)
+        result = self.original if inplace else self.module
+        recompile_all(result)
+        return result
+
+
+def _drop_unused_subgraphs(module: GraphModule, original: GraphModule) -> None:
+    """A subgraph that was replaced under a new name would stay behind, writes and all."""
+    ran = {each.target for node in subgraphs.higher_order_nodes(original) for each in subgraphs.flow_of(node).bodies}
+    children = _torch.child_modules(module)
+    for name in ran - {node.target for node in module.graph.find_nodes(op="get_attr")}:
+        children.pop(str(name), None)

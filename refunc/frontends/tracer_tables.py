@@ -1,0 +1,113 @@
+"""Making a table safe for torch's own tracers."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from typing import Any
+
+import torch
+
+from refunc import _torch
+from refunc._torch import OpOverload
+from refunc.decompose import table as entries
+from refunc.decompose.engine import Lowering
+from refunc.decompose.table import Entry, Table, read_table
+from refunc.ir.fakes import Fakes
+from refunc.ir.layout import SYMBOLIC, described, leaves
+from refunc.ops import effects
+
+
+def functional_decompositions(table: Table) -> dict[Any, Entry]:
+    """The same table, with each entry safe for any stock torch entry point.
+
+    When a tracer calls an entry, it is recorded on fake tensors, its writes are removed, its result
+    gets the strides of the op's, and the outcome is replayed. Equal calls are recorded once.
+    """
+    originals = _originals(table)
+    recorder = _Recordings(originals)
+    # An entry for an op that writes is meant to write. Tracers that functionalize do so after it, or never call it.
+    wrapped = {
+        op: entry if effects.signature(op).written else _FunctionalEntry(recorder, op, entry)
+        for op, entry in originals.items()
+    }
+    return {key: entry for key, entry in table.items() if isinstance(key, _torch.HigherOrderOperator)} | wrapped
+
+
+def for_stock_tracer(table: Table | None) -> dict[Any, Entry]:
+    """As `functional_decompositions`, but torch's default entries, which need no help, stay as they are."""
+    everything = read_table(table)
+    stock = {op: entry for op, entry in everything.items() if _torch.is_stock_entry(op, entry)}
+    return functional_decompositions({op: entry for op, entry in everything.items() if op not in stock}) | stock
+
+
+def own_entries(table: Table | None) -> dict[OpOverload, Entry]:
+    """The entries that are not torch's defaults."""
+    return {op: entry for op, entry in _originals(table).items() if not _torch.is_stock_entry(op, entry)}
+
+
+def missed_by_tracers(table: Table | None, *, pre_dispatch: bool = False) -> dict[OpOverload, Entry]:
+    """The entries that AOTAutograd never calls, as their ops are gone before it consults a table."""
+
+    def is_missed(op: OpOverload) -> bool:
+        opened = _torch.can_decompose(op) and not (pre_dispatch and _torch.is_preservable(op))
+        return opened or bool(effects.signature(op).written)
+
+    return {op: entry for op, entry in own_entries(table).items() if is_missed(op)}
+
+
+def _originals(table: Table | None) -> dict[OpOverload, Entry]:
+    return {op: e.original if isinstance(e, _FunctionalEntry) else e for op, e in read_table(table).items()}
+
+
+class _Recordings(threading.local):
+    """Recordings hold symbols, so only those for the latest fake mode are kept."""
+
+    def __init__(self, table: dict[OpOverload, Entry]) -> None:
+        self._table = table
+        self.replaying: set[OpOverload] = set()
+        self._mode: Any = None
+        self._lowerings: dict[bool, tuple[Lowering, Fakes]] = {}
+
+    def under(self, mode: Any, keep_composites: bool) -> tuple[Lowering, Fakes]:
+        if self._mode is not mode:
+            self._mode, self._lowerings = mode, {}
+        if keep_composites not in self._lowerings:
+            self._lowerings[keep_composites] = (Lowering(self._table, keep_composites, live_trace=True), Fakes(mode))
+        return self._lowerings[keep_composites]
+
+
+class _FunctionalEntry:
+    def __init__(self, recordings: _Recordings, op: OpOverload, original: Entry) -> None:
+        self.recordings, self.op, self.original = recordings, op, original
+        self.__name__ = getattr(original, "__name__", type(original).__name__)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        replaying = self.recordings.replaying
+        if self.op in replaying:  # What a replay still calls has been kept on purpose.
+            return NotImplemented
+        inputs = leaves((args, kwargs), (torch.Tensor, *SYMBOLIC))
+        mode = _torch.active_fake_mode([_torch.bare(each) for each in inputs if torch.is_tensor(each)])
+        # Opened below functionalization, a composite op could bring writes of its own.
+        above = _torch.tracing_before_dispatch() or any(isinstance(each, _torch.FunctionalTensor) for each in inputs)
+        call = described((args, kwargs))
+        with _torch.isolated():
+            fragment = _repaired(*self.recordings.under(mode, keep_composites=above), self.op, *call)
+        if fragment is None:
+            return NotImplemented
+        replaying.add(self.op)
+        try:
+            return fragment.replay(inputs)
+        finally:
+            replaying.discard(self.op)
+
+
+def _repaired(lowering: Lowering, fakes: Fakes, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    expected = None
+    with contextlib.suppress(Exception):  # An op that is always decomposed needs no fake kernel.
+        expected = fakes.infer(op, args, kwargs).result
+    writes = effects.call_writes(op, args, kwargs)
+    fragment = lowering.fragment(fakes, op, args, kwargs, like=None if writes else expected)
+    if fragment is not None:  # Later results are often placeholders, even in torch's own entries.
+        entries.check(op, lowering.table[op], fragment, expected, used=[0])
+    return fragment

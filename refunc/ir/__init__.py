@@ -1,0 +1,1 @@
+"""Tensors as data, and edits held aside."""

@@ -1,0 +1,200 @@
+"""Edits to a graph, held aside until all of them are known to be possible.
+
+Staging a call costs little and changes nothing. `commit` builds only the calls that something
+needs, so callers stage freely and no dead node reaches the graph.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Container, Hashable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from refunc.ir.layout import SYMBOLIC, Layout, leaves, mapped
+from refunc.ir.scope import Scope, is_input
+from refunc.ir.symbols import Symbols
+
+ATTRIBUTE = "get_attr"
+
+
+class Value:
+    """A node of the graph as it stands, or a call that may become one."""
+
+    __slots__ = (
+        "anchor", "args", "base", "bindings", "grad", "info", "inputs", "kwargs",
+        "live", "node", "origin", "reuses", "target", "unsure",
+    )  # fmt: skip
+
+    def __init__(self, info: Any, anchor: int, node: Node | None = None) -> None:
+        self.info = info  # A Layout for a tensor.
+        self.anchor = anchor  # It goes after the node at this position.
+        self.node = node
+        self.target: Any = None  # None for an existing node.
+        self.args: tuple[Any, ...] = ()
+        self.kwargs: dict[str, Any] = {}
+        self.inputs: list[Value] = []
+        self.base: Value | None = None  # The value whose storage it is a view of.
+        self.origin: Node | None = None  # The node whose provenance it takes.
+        self.reuses: Node | None = None  # The node to rewire, in place of making a new one.
+        self.bindings: Any = None  # The data-dependent symbols that it introduces.
+        self.live = False
+        self.grad = False  # Whether gradients may flow into it.
+        self.unsure = False  # Whether the real strides may differ from `info`.
+
+    @property
+    def owner(self) -> Value:
+        return self.base or self
+
+
+_INPUTS = (Value, *SYMBOLIC)
+
+
+def swapped(arguments: Any, field: str) -> Any:
+    """The arguments, with this field of each Value in its place."""
+    return (
+        map_aggregate(arguments, lambda leaf: getattr(leaf, field) if type(leaf) is Value else leaf)
+        if arguments
+        else arguments
+    )
+
+
+def infos(arguments: Any) -> Any:
+    return swapped(arguments, "info")
+
+
+def _has_floats(info: Any) -> bool:
+    return any(each.dtype.is_floating_point or each.dtype.is_complex for each in leaves(info, Layout))
+
+
+class Stage:
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.fakes = scope.fakes
+        self.calls: list[Value] = []
+        self.rewired: dict[Node, tuple[Any, Any]] = {}
+        self.replaced: dict[Node, Value | None] = {}  # Nodes that go, and what stands for each.
+        self.spare: set[Node] = set()  # Views that go if nothing needs them.
+        self.aliased: Container[Node] = ()  # Nodes in a storage that is written.
+        self.reused: set[Node] = set()
+        self.claimed: set[Node] = set()  # Reused, or depended on as they stand.
+        self.attributes: dict[str, Any] = {}
+        self.needs_grad: set[Node] = set()
+        self.memo: dict[Hashable, Any] = {}
+        self.origin: Node | None = None
+        self.start = next(i for node, i in scope.position.items() if not is_input(node)) - 1
+        self.now = self.anchor = self.start  # How far the caller's sweep is, and where calls go.
+        self._existing: dict[Node, Value] = {}
+        self._symbols = Symbols(self)
+
+    def at(self, node: Node) -> None:
+        """Let the calls staged from now on go just before `node`, with its provenance."""
+        self.origin = node
+        self.now = self.anchor = self.scope.position[node] - 1
+
+    @contextlib.contextmanager
+    def after(self, anchor: int, origin: Node | None = None) -> Iterator[None]:
+        """Stage calls at an earlier place, under its grad mode, so that any later reader can share them."""
+        saved = self.anchor, self.origin
+        self.anchor, self.origin = max(anchor, self.start), origin or self.origin
+        try:
+            yield
+        finally:
+            self.anchor, self.origin = saved
+
+    def existing(self, node: Node) -> Value:
+        value = self._existing.get(node)
+        if value is None:
+            value = self._existing[node] = Value(self.scope.info(node), self.scope.position[node], node)
+            value.grad = node in self.needs_grad and _has_floats(value.info)
+        return value
+
+    def call(self, target: Any, args: Any, kwargs: Any, info: Any, view_of: Value | None = None) -> Value:
+        """Stage a call whose result is known. Arguments may hold Values and raw SymInts."""
+        inputs = leaves((*args, kwargs) if kwargs else args, _INPUTS)
+        if set(map(type, inputs)) - {Value}:
+            args, kwargs = mapped(self._symbols.resolve, (args, kwargs))
+            inputs = leaves((args, kwargs), Value)
+        value = Value(info, self.anchor)
+        value.target, value.args, value.kwargs, value.inputs = target, tuple(args), kwargs, inputs
+        value.origin = self.origin
+        for each in inputs:
+            if each.anchor > value.anchor:
+                value.anchor = each.anchor
+            value.grad |= each.grad
+        if view_of is not None:
+            value.base, value.unsure = view_of.owner, view_of.unsure
+        if value.grad:
+            tracked = target is not torch.ops.aten.detach.default and self.scope.modes.after(value.anchor).grad
+            value.grad = tracked and _has_floats(info)
+        self.calls.append(value)
+        return value
+
+    def infer(self, target: Any, *args: Any, **kwargs: Any) -> Value:
+        """Stage a call, and work out its result on fake tensors."""
+        result, shares = self.fakes.infer(target, infos(args), infos(kwargs))
+        view_of = None
+        if shares is not None:
+            view_of = [each for each in leaves((args, kwargs), Value) if type(each.info) is Layout][shares]
+        return self.call(target, args, kwargs, result, view_of)
+
+    def reuse(self, node: Node, args: Any, kwargs: Any, info: Any, view_of: Value | None = None) -> Value:
+        """Stage `node` itself with other arguments, which must all come before it."""
+        with self.after(self.scope.position[node]):
+            value = self.call(node.target, args, kwargs, info, view_of)
+        value.reuses = node
+        self.reused.add(node)
+        self.claimed.add(node)
+        return value
+
+    def item(self, results: Value, index: int, via: Node | None = None) -> Value:
+        """One result of a call that has several, through the getitem node `via` if it is free."""
+        key = operator.getitem, results, index
+        if key not in self.memo:
+            info = results.info[index]
+            if via is not None and via.args[0] is results.node and via not in self.reused:
+                value = self.unchanged(via)
+            elif via is not None and via not in self.claimed and results.anchor < self.scope.position[via]:
+                value = self.reuse(via, (results, index), {}, info, results.base)
+            else:
+                with self.after(results.anchor, results.origin):
+                    value = self.call(operator.getitem, (results, index), {}, info)
+                value.base = results if results.node else results.base
+            value.unsure = results.unsure
+            self.memo[key] = value
+        return self.memo[key]
+
+    def unchanged(self, node: Node) -> Value:
+        """The node as it stands, which from now on neither it nor its parent views may change."""
+        pending = [node]
+        while pending:
+            each = pending.pop()
+            if each in self.spare and each not in self.claimed:
+                self.claimed.add(each)
+                pending += each.all_input_nodes if each not in self.rewired else ()
+        return self.existing(node)
+
+    def attribute(self, content: Any, info: Any, stem: str) -> Value:
+        """Stage a new attribute of the module, such as a constant or a subgraph."""
+        key = ATTRIBUTE, id(content)
+        if key not in self.memo:
+            names = (f"{stem}_{i}" for i in range(len(self.attributes), 1 << 62))
+            name = next(n for n in names if n not in self.attributes and not hasattr(self.scope.module, n))
+            self.attributes[name] = content
+            self.memo[key] = self.fetch(name, info)
+        return self.memo[key]
+
+    def fetch(self, path: str, info: Any) -> Value:
+        return self.call(ATTRIBUTE, (path,), {}, info)
+
+    def introduce(self, value: Value, bindings: Any) -> None:
+        """Note that `value` is where these data-dependent symbols come from."""
+        value.bindings = bindings
+        self._symbols.offer(value)
+
+    def rewire(self, node: Node, args: Any, kwargs: Any) -> None:
+        self.rewired[node] = mapped(self._symbols.resolve, (args, kwargs))

@@ -1,0 +1,155 @@
+"""Small staged building blocks: views, casts and copies with a known layout.
+
+Each is differentiable and in core ATen, and does nothing where nothing is needed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from refunc.errors import Unsupported, brief
+from refunc.ir.draft import Stage, Value
+from refunc.ir.layout import Int, Layout, described, layout, same, same_shape
+from refunc.ir.scope import Scope
+
+aten = torch.ops.aten
+_CHANNELS_LAST = {4: (torch.channels_last, (0, 2, 3, 1)), 5: (torch.channels_last_3d, (0, 2, 3, 4, 1))}
+
+
+def view_layout(scope: Scope, op: Any, parent: Layout, *args: Any) -> Layout | None:
+    """The layout of a view of `parent`, or None if its strides do not allow that view."""
+    try:
+        if parent.static and not any(isinstance(n, torch.SymInt) for a in args if type(a) is list for n in a):
+            meta = torch.empty(parent.offset + parent.span, dtype=parent.dtype, device="meta")
+            meta = meta.as_strided(parent.size, parent.stride, parent.offset)
+            view = described(op(meta.conj() if parent.conj else meta, *args))
+            return layout(
+                view.size, view.stride, view.offset, view.dtype, parent.device, view.conj, view.neg ^ parent.neg
+            )
+        return scope.fakes.infer(op, (parent, *args), {}).result
+    except (RuntimeError, ValueError):
+        return None
+
+
+def view(stage: Stage, op: Any, value: Value, *args: Any, like: Layout | None = None) -> Value:
+    """A view that needs particular strides. The value is copied, as `like` if given, if it lacks them."""
+    for wanted in (None, *([like.dense] if like else []), value.info.contiguous):
+        source = value if wanted is None else restride(stage, value, wanted)
+        result = None if source.unsure else view_layout(stage.scope, op, source.info, *args)
+        if result is not None:
+            return stage.call(op, (source, *args), {}, result, source)
+    source = copy(stage, value, value.info.contiguous)  # Only its offset can still be in the way.
+    try:
+        return stage.infer(op, source, *args)
+    except (RuntimeError, ValueError) as error:
+        raise Unsupported(f"A view of it cannot be rebuilt ({brief(error)}). Write to a clone.") from error
+
+
+def reshape(stage: Stage, value: Value, size: Sequence[Int], like: Layout | None = None) -> Value:
+    if same_shape(value.info.size, size):
+        return value
+    if value.target is aten.view.default and value.reuses is None:
+        return reshape(stage, value.args[0], size)
+    if value.info.is_contiguous and not value.unsure:
+        result = value.info.at(size, value.info.fresh(size).stride, value.info.offset)
+        return stage.call(aten.view.default, (value, list(size)), {}, result, value)
+    return view(stage, aten.view.default, value, list(size), like=like)
+
+
+def permuted(layout: Layout, dims: Sequence[int]) -> Layout:
+    return layout.at([layout.size[d] for d in dims], [layout.stride[d] for d in dims], layout.offset)
+
+
+def inverse_order(dims: Sequence[int]) -> list[int]:
+    return sorted(range(len(dims)), key=dims.__getitem__)
+
+
+def permute(stage: Stage, value: Value, dims: Sequence[int]) -> Value:
+    if value.target is aten.permute.default and value.reuses is None:
+        value, dims = value.args[0], [value.args[1][d] for d in dims]
+    if list(dims) == sorted(dims):
+        return value
+    return stage.call(aten.permute.default, (value, list(dims)), {}, permuted(value.info, dims), value)
+
+
+def expanded(layout: Layout, size: Sequence[Int]) -> Layout:
+    added = len(size) - layout.rank
+    kept = [step if same(n, wanted) else 0 for n, step, wanted in zip(layout.size, layout.stride, size[added:])]
+    return layout.at(size, [0] * added + kept, layout.offset)
+
+
+def broadcast(stage: Stage, value: Value, size: Sequence[Int]) -> Value:
+    if same_shape(value.info.size, size):
+        return value
+    return stage.call(aten.expand.default, (value, list(size)), {}, expanded(value.info, size), value)
+
+
+def cast(stage: Stage, value: Value, like: Layout) -> Value:
+    """The value with the dtype and device of `like`."""
+    info = value.info
+    if info.dtype == like.dtype and info.device == like.device:
+        return value
+    options: dict[str, Any] = {"dtype": like.dtype}
+    if info.device != like.device:
+        options["device"] = like.device
+    if like.is_contiguous and not info.is_contiguous:
+        options["memory_format"] = torch.contiguous_format
+    result = stage.infer(aten._to_copy.default, value, **options)
+    result.unsure = value.unsure and "memory_format" not in options
+    return result
+
+
+def copy(stage: Stage, value: Value, wanted: Layout) -> Value:
+    """A fresh copy of the value, with the strides of the dense layout `wanted`."""
+    info = value.info
+    wanted = layout(wanted.size, wanted.stride, 0, info.dtype, info.device)
+    if info.is_dense and info.stride is wanted.stride and not value.unsure:
+        return stage.call(aten.clone.default, (value,), {}, wanted)
+    formats = [(torch.contiguous_format, wanted.contiguous)]
+    if wanted.rank in _CHANNELS_LAST:
+        name, order = _CHANNELS_LAST[wanted.rank]
+        formats.append((name, wanted.packed(order)))
+    # Where both formats fit, the strides of the short dimensions tell which one a convolution sees.
+    formats.sort(key=lambda each: not same_shape(each[1].stride, wanted.stride))
+    for name, result in formats:
+        if result.same_strides(wanted):
+            return stage.call(aten.clone.default, (value,), {"memory_format": name}, result)
+    ordered = permute(stage, value, wanted.order)
+    return permute(stage, copy(stage, ordered, ordered.info.contiguous), inverse_order(wanted.order))
+
+
+def has_strides(value: Value, wanted: Layout) -> bool:
+    info = value.info
+    return info.bits == wanted.bits and info.same_strides(wanted) and not (value.unsure and info.long_dims)
+
+
+def restride(stage: Stage, value: Value, wanted: Layout) -> Value:
+    """The value with the strides of the dense layout `wanted`, copied only if they differ."""
+    if has_strides(value, wanted):
+        return value
+    if wanted.conj or wanted.neg:
+        flip = aten._conj.default if wanted.conj else aten._neg_view.default
+        plain = layout(wanted.size, wanted.stride, 0, wanted.dtype, wanted.device, False, wanted.conj and wanted.neg)
+        return stage.infer(flip, restride(stage, stage.infer(flip, value), plain))
+    key = restride, value, wanted.dense
+    if key not in stage.memo:
+        with stage.after(value.anchor):
+            stage.memo[key] = copy(stage, value, wanted)
+    return stage.memo[key]
+
+
+def detach(stage: Stage, value: Value) -> Value:
+    return stage.call(aten.detach.default, (value,), {}, value.info, value)
+
+
+def untracked(stage: Stage, old: Value, new: Value) -> Value:
+    """`new`, with the gradient of `old`: what eager makes of a write that autograd does not see."""
+    new = detach(stage, new) if new.grad else new
+    if not old.grad:
+        return new
+    zero = stage.infer(aten.sub.Tensor, detach(stage, old), old)
+    # Subtracting +0 keeps every bit of `new`; nan_to_num covers the infinities in `old`.
+    return stage.infer(aten.sub.Tensor, new, stage.infer(aten.nan_to_num.default, zero))

@@ -1,0 +1,99 @@
+"""Fake tensors from layouts, and what an op returns for given layouts."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from refunc import _torch
+from refunc._torch import FakeTensor, FakeTensorMode
+from refunc.ir.layout import SYMBOLIC, Layout, described, key_of, leaves, mapped
+
+_META = torch.device("meta")
+
+
+class Inferred(NamedTuple):
+    result: Any  # With a Layout in place of each tensor.
+    shares: int | None  # Which tensor argument, counted in order, the result is a view of.
+
+
+def is_symbolic(described_args: Any) -> bool:
+    return any(not getattr(leaf, "static", False) for leaf in leaves(described_args, (Layout, *SYMBOLIC)))
+
+
+class Fakes:
+    """The fake mode of one graph, and caches that are valid only for its symbols."""
+
+    def __init__(self, mode: FakeTensorMode | None) -> None:
+        self.mode = mode or FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+        self.shape_env = self.mode.shape_env
+        self.cache: dict[Hashable, Any] = {}
+        self._makers: dict[torch.device, Callable[[torch.Tensor], torch.Tensor]] = {}
+
+    def tensor(self, layout: Layout, within: torch.Tensor | None = None) -> torch.Tensor:
+        """A fake tensor with this layout, in the storage of `within` or in a new one."""
+        if layout.opaque is not None:
+            return layout.opaque if isinstance(layout.opaque, FakeTensor) else self.mode.from_tensor(layout.opaque)
+        if layout.static and within is None and not layout.offset:
+            meta = torch.empty_strided(layout.size, layout.stride, dtype=layout.dtype, device=_META)
+        elif layout.static:
+            meta = _meta_view(layout, within)
+        else:
+            with self.quietly():
+                meta = _meta_view(layout, within)
+        if layout.device not in self._makers:
+            self._makers[layout.device] = _torch.fake_maker(self.mode, layout.device)
+        return self._makers[layout.device](_torch.set_lazy_bits(meta, layout.conj, layout.neg))
+
+    def materialize(self, value: Any) -> Any:
+        return mapped(lambda leaf: self.tensor(leaf) if isinstance(leaf, Layout) else leaf, value)
+
+    def quietly(self) -> contextlib.AbstractContextManager[Any]:
+        """A context that leaves no guard and no pending symbol in the shape environment."""
+        return contextlib.nullcontext() if self.shape_env is None else self._unguarded(self.shape_env)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def _unguarded(shape_env: ShapeEnv) -> Iterator[None]:
+        with shape_env.suppress_guards(), shape_env.ignore_fresh_unbacked_symbols():
+            yield
+
+    @contextlib.contextmanager
+    def running(self, symbolic: bool) -> Iterator[None]:
+        with self.mode, _torch.python_dispatcher() if symbolic else contextlib.nullcontext():
+            yield
+
+    def infer(self, op: Any, args: Any, kwargs: Any) -> Inferred:
+        """Run `op` on described arguments. Equal signatures cost one run."""
+        key = op, key_of(args), key_of(kwargs) if kwargs else None
+        known = self.cache.get(key)
+        if known is None:
+            symbolic = is_symbolic((args, kwargs))
+            args, kwargs = self.materialize((args, kwargs))
+            with self.quietly(), self.running(symbolic):
+                result = op(*args, **kwargs)
+            tensors = leaves((args, kwargs), torch.Tensor)
+            shared = (i for i, tensor in enumerate(tensors) if share_storage(tensor, result))
+            known = self.cache[key] = Inferred(described(result), next(shared, None))
+        return known
+
+
+def share_storage(a: object, b: object) -> bool:
+    return _has_storage(a) and _has_storage(b) and _torch.storage_id(a) == _torch.storage_id(b)  # type: ignore[arg-type]
+
+
+def _has_storage(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
+
+
+def _meta_view(layout: Layout, within: torch.Tensor | None) -> torch.Tensor:
+    if isinstance(within, FakeTensor):
+        storage = within.untyped_storage()
+    else:
+        storage = torch.empty(layout.offset + layout.span, dtype=layout.dtype, device=_META).untyped_storage()
+    view = torch.empty(0, dtype=layout.dtype, device=_META)
+    return view.set_(storage, layout.offset, layout.size, layout.stride)  # type: ignore[call-overload]

@@ -1,0 +1,37 @@
+"""Copies of graphs that share the weights."""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import GraphModule
+
+from refunc import _torch
+
+
+def copy_module(module: GraphModule) -> GraphModule:
+    """A copy whose graphs, at every depth, can be edited. Call `recompile_all` before running it."""
+    twin = _torch.twin_module(module, _torch.copy_graph(module.graph))
+    _copy_subgraphs(twin)
+    return twin
+
+
+def _copy_subgraphs(module: torch.nn.Module) -> None:
+    children = _torch.child_modules(module)
+    for name, child in children.items():
+        if isinstance(child, GraphModule):
+            children[name] = copy_module(child)
+        elif child is not None and any(isinstance(each, GraphModule) for each in child.modules()):
+            children[name] = _torch.twin_container(child)
+            _copy_subgraphs(children[name])
+
+
+def recompile_all(module: GraphModule) -> None:
+    for each in module.modules():
+        if isinstance(each, GraphModule):
+            each.recompile()
+
+
+def take_over(module: GraphModule, edited: GraphModule) -> None:
+    """Make `module` what its edited copy has become."""
+    vars(module).update(vars(edited))
+    _torch.adopt_graph(module, edited.graph)

@@ -1,0 +1,197 @@
+"""What one call writes, judged from its target and arguments alone."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import operator
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node
+
+from refunc import _torch
+from refunc._torch import OpOverload
+from refunc.ir.layout import leaves
+from refunc.ir.modes import SWITCHES
+from refunc.ir.scope import fetch
+
+aten = torch.ops.aten
+
+# These update running statistics, though their schemas do not say so. The value names the switch.
+HIDDEN_WRITERS: dict[Any, str | None] = {
+    aten.batch_norm: "training",
+    aten.native_batch_norm: "training",
+    aten._batch_norm_impl_index: "training",
+    aten.cudnn_batch_norm: "training",
+    aten.miopen_batch_norm: "training",
+    aten._native_batch_norm_legit: "training",
+    aten.instance_norm: "use_input_stats",
+    aten.batch_norm_update_stats: None,
+    aten.batch_norm_gather_stats: None,
+    aten.batch_norm_gather_stats_with_counts: None,
+}
+STATISTICS = ("running_mean", "running_var")
+
+_UPDATING_OPERATORS = {
+    getattr(operator, name)
+    for name in (
+        "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul",
+        "iand", "ior", "ixor", "ilshift", "irshift", "setitem",
+    )
+}  # fmt: skip
+_PURE_BUILTINS = {getattr, len, round, abs, min, max, int, float, bool, divmod, pow, slice, tuple, list}
+_TRANSFORMS = ("torch._functorch.predispatch", "torch._C._functorch")
+
+
+class Kind(enum.Enum):
+    PURE = enum.auto()  # Writes nothing, though it may return a view.
+    WRITER = enum.auto()  # An op that writes, at least for some arguments.
+    HIGHER_ORDER = enum.auto()  # Does what its subgraphs do.
+    TRACEABLE = enum.auto()  # Part of torch; running it on fake tensors shows what it does.
+    UNKNOWN = enum.auto()
+
+
+class Signature(NamedTuple):
+    names: tuple[str, ...]
+    defaults: Mapping[str, Any]
+    written: tuple[str, ...]  # By the schema, with `out` arguments first.
+    outs: tuple[str, ...]
+    returns: tuple[str | None, ...]  # For each result, the written argument that it is.
+    metadata: bool  # It changes which elements its argument shows, and no data.
+    hidden: bool
+    writes_first: bool  # And nothing else, like most in-place ops.
+    random: bool
+
+
+@functools.cache
+def signature(op: OpOverload) -> Signature:
+    schema = _torch.schema(op)
+    written = [a for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+    written.sort(key=lambda argument: not argument.is_out)
+
+    def returned(result: Any) -> str | None:
+        labels = result.alias_info.before_set if result.alias_info else set()
+        return next((a.name for a in written if a.alias_info.before_set & labels), None)
+
+    return Signature(
+        names=tuple(a.name for a in schema.arguments),
+        defaults={a.name: a.default_value for a in schema.arguments if a.has_default_value()},
+        written=tuple(a.name for a in written),
+        outs=tuple(a.name for a in written if a.is_out),
+        returns=tuple(map(returned, schema.returns)),
+        metadata=torch.Tag.inplace_view in op.tags or op.overloadpacket is aten.set_,
+        hidden=op.overloadpacket in HIDDEN_WRITERS,
+        writes_first=[a.name for a in written] == [a.name for a in schema.arguments[:1]] != [],
+        random=torch.Tag.nondeterministic_seeded in op.tags,
+    )
+
+
+def by_name(op: OpOverload, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that were given, under their names in the schema."""
+    named = dict(zip(signature(op).names, args))
+    named.update(kwargs)
+    return named
+
+
+def written_names(op: OpOverload, named: Mapping[str, Any]) -> tuple[str, ...]:
+    spec = signature(op)
+    if not spec.hidden:
+        return spec.written
+    switch = HIDDEN_WRITERS[op.overloadpacket]
+    updating = switch is None or named.get(switch)
+    return spec.outs + tuple(name for name in STATISTICS if updating and named.get(name) is not None)
+
+
+def call_writes(op: OpOverload, args: Any, kwargs: Mapping[str, Any]) -> bool:
+    """Whether a functional graph may not hold this call."""
+    spec = signature(op)
+    return bool(spec.written or (spec.hidden and written_names(op, by_name(op, args, kwargs))))
+
+
+def written_nodes(node: Node, op: OpOverload) -> list[Node]:
+    if signature(op).writes_first and node.args:
+        return leaves(node.args[0], Node)
+    named = by_name(op, node.args, node.kwargs)
+    return leaves([named.get(name) for name in written_names(op, named)], Node)
+
+
+def is_random(op: OpOverload) -> bool:
+    return signature(op).random
+
+
+def is_transform(target: Any) -> bool:
+    return str(getattr(target, "__module__", "")).startswith(_TRANSFORMS)
+
+
+def kind_of(node: Node) -> Kind:
+    if node.op == "call_function":
+        return _kind_of_function(node.target)
+    if node.op == "call_method":
+        return Kind.TRACEABLE if node.target not in ("numpy", "apply_", "map_", "map2_") else Kind.UNKNOWN
+    if node.op == "call_module":
+        return _kind_of_module(fetch(node.graph.owning_module, str(node.target)))  # type: ignore[arg-type]
+    return Kind.PURE
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _kind_of_function(target: Any) -> Kind:
+    if (op := _torch.aten_op(target)) is not None:
+        if signature(op).written or signature(op).hidden:
+            return Kind.WRITER
+        return Kind.TRACEABLE if op.namespace != "aten" and _torch.is_composite(op) else Kind.PURE
+    if isinstance(target, _torch.HigherOrderOperator):
+        return Kind.UNKNOWN if "mutation" in target.name() else Kind.HIGHER_ORDER
+    if isinstance(target, _torch.OpOverloadPacket) or target in _UPDATING_OPERATORS:
+        return Kind.TRACEABLE
+    module = getattr(target, "__module__", None) or getattr(getattr(target, "__objclass__", None), "__module__", "")
+    name = getattr(target, "__name__", "")
+    if target in _PURE_BUILTINS or target in SWITCHES or module.startswith(("torch.fx.experimental.sym", *_TRANSFORMS)):
+        return Kind.PURE
+    if module in ("_operator", "math") and name not in ("delitem", "call"):
+        return Kind.PURE
+    if module == "torch" and name.startswith(("sym_", "_sym_", "_check", "_assert")):
+        return Kind.PURE
+    if module == "executorch.exir.memory":  # Allocation markers.
+        return Kind.PURE
+    return Kind.TRACEABLE if module.split(".")[0] == "torch" else Kind.UNKNOWN
+
+
+def _kind_of_module(module: torch.nn.Module) -> Kind:
+    if type(module).__name__ == "GuardsFn":  # What ExportedProgram.module() checks its inputs with.
+        return Kind.PURE
+    for part in module.modules():
+        if isinstance(part, GraphModule):
+            if any(kind_of(node) is Kind.UNKNOWN for node in part.graph.nodes):
+                return Kind.UNKNOWN
+        elif not type(part).__module__.startswith("torch.") or _torch.has_hooks(part):
+            return Kind.UNKNOWN
+    return Kind.TRACEABLE
+
+
+def called_name(node: Node) -> str:
+    """The name of the method or function, or of the op with its overload."""
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+
+
+def looks_like_write(node: Node) -> bool:
+    """For a Python-level call with no fake values to run it on: whether it is spelled as a write."""
+    if node.op == "call_module":
+        return any(map(_module_looks_like_write, fetch(node.graph.owning_module, str(node.target)).modules()))  # type: ignore[arg-type]
+    name = called_name(node)
+    if name.startswith("__"):
+        return getattr(operator, name, None) in _UPDATING_OPERATORS
+    if name in ("batch_norm", "instance_norm"):
+        statistics = leaves([node.args[1:3], node.kwargs.get("running_mean")], Node)
+        switches = (*node.args[5:6], node.kwargs.get("training"), node.kwargs.get("use_input_stats"))
+        return bool(statistics) and any(switches)
+    options = (node.kwargs.get(option) for option in ("out", "inplace", "max_norm"))
+    return name.endswith("_") or node.target in _UPDATING_OPERATORS or any(options)
+
+
+def _module_looks_like_write(module: torch.nn.Module) -> bool:
+    if isinstance(module, GraphModule):
+        return any(kind_of(node) is not Kind.PURE and looks_like_write(node) for node in module.graph.nodes)
+    tracking = module.training and getattr(module, "track_running_stats", False)
+    return bool(tracking or getattr(module, "inplace", False) or getattr(module, "max_norm", None))

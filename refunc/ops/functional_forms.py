@@ -1,0 +1,198 @@
+"""The functional form of one write.
+
+It is the op's twin, or for a custom op a wrapper. Rules cover only the ops that have no twin, or
+whose twin misleads.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from refunc import _torch
+from refunc._torch import OpOverload
+from refunc.errors import Unsupported
+from refunc.ir import emit
+from refunc.ir.draft import Stage, Value
+from refunc.ir.layout import Layout, same_shape
+from refunc.ops import effects
+from refunc.ops.custom_ops import by_wrapping
+from refunc.ops.twins import Named, Outcome, by_twin, twin_arguments, twin_of
+
+aten = torch.ops.aten
+_FILLS = {aten.copy_, aten.fill_, aten.zero_, aten._foreach_zero_, aten._foreach_copy_, torch.ops.prims.copy_to}
+# They change autograd or allocator state, which no value can stand for.
+_STATEFUL = ("requires_grad_", "retain_grad", "set_data", "record_stream", "resize_storage_bytes_")
+
+
+Rule = Callable[[Stage, OpOverload, Named], Outcome]
+_RULES: dict[Any, Rule] = {}
+
+
+def compute(stage: Stage, op: OpOverload, named: Named) -> Outcome:
+    """Stage the values that the call would leave behind."""
+    return _rule_for(op)(stage, op, named)
+
+
+@functools.cache
+def _rule_for(op: OpOverload) -> Rule:
+    spec = effects.signature(op)
+    rule = _RULES.get(op) or (None if spec.outs else _RULES.get(op.overloadpacket))
+    if rule is not None:
+        return rule
+    if op.overloadpacket.__name__ in _STATEFUL or not spec.written:
+        return _refuse
+    if op.namespace == "aten" and twin_of(op):
+        return _by_writing_twin if spec.hidden else by_twin
+    return by_wrapping if _torch.auto_functionalizer(op) else _refuse
+
+
+def _by_writing_twin(stage: Stage, op: OpOverload, named: Named) -> Outcome:
+    """The twin of a batch norm's `out` overload may still update the statistics."""
+    twin, outs = twin_of(op), effects.signature(op).outs
+    assert twin is not None
+    args, kwargs = twin_arguments(twin, named)
+    if not effects.call_writes(twin.op, args, kwargs):
+        return by_twin(stage, op, named)
+    inner = compute(stage, twin.op, effects.by_name(twin.op, args, kwargs))
+    return Outcome(dict(zip(outs, inner.results)) | inner.written, [None] * len(outs))
+
+
+def _refuse(stage: Stage, op: OpOverload, named: Named) -> Outcome:
+    raise Unsupported(f"{op} has no functional form. Give a decomposition for it in the table.")
+
+
+def needs_expansion(op: OpOverload) -> bool:
+    """Whether the op is better replaced by the ops that it calls."""
+    if not _torch.is_composite(op) or effects.signature(op).metadata or op.overloadpacket.__name__ in _STATEFUL:
+        return False
+    twin = twin_of(op) if _rule_for(op) is by_twin else None
+    if twin is None:
+        return _rule_for(op) in (_refuse, by_wrapping)
+    # A composite twin may draw in another order, return its argument, or compute in another dtype.
+    return effects.is_random(op) or torch.Tag.maybe_aliasing_or_mutating in twin.op.tags
+
+
+@functools.cache
+def overwritten_names(op: OpOverload) -> tuple[str, ...]:
+    """The written arguments whose old values do not matter."""
+    spec = effects.signature(op)
+    if op.namespace not in ("aten", "prims"):
+        return ()
+    sampler = effects.is_random(op) and spec.written == ("self",) and "inplace" not in spec.names
+    return spec.written if op.overloadpacket in _FILLS or (sampler and "rrelu" not in op.name()) else spec.outs
+
+
+def _form_of(*ops: Any) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(ops, rule))
+        return rule
+
+    return register
+
+
+def _copied(stage: Stage, target: Value, source: Any) -> Value:
+    if type(source) is not Value or type(source.info) is not Layout:
+        return _filled(stage, target, source)
+    if source.info.opaque is not None:
+        raise Unsupported("Its source is not a dense tensor. Convert it with to_dense() first.")
+    if source.info.rank > target.info.rank:
+        source = emit.reshape(stage, source, source.info.size[source.info.rank - target.info.rank :])
+    return emit.broadcast(stage, emit.cast(stage, source, target.info), target.info.size)
+
+
+def _filled(stage: Stage, target: Value, number: Any) -> Value:
+    return stage.infer(aten.fill.Scalar, target, number)
+
+
+@_form_of(aten.copy_.default, torch.ops.prims.copy_to.default)
+def _copy(stage: Stage, op: OpOverload, named: Named) -> Outcome:
+    target, source = effects.signature(op).names[:2]
+    return Outcome({target: _copied(stage, named[target], named[source])}, [None])
+
+
+@_form_of(aten._foreach_copy_.default)
+def _copy_each(stage: Stage, op: OpOverload, named: Named) -> Outcome:
+    return Outcome({"self": [_copied(stage, *pair) for pair in zip(named["self"], named["src"])]}, [])
+
+
+@_form_of(aten.zero_.default)
+def _zero(stage: Stage, op: OpOverload, named: Named) -> Outcome:
+    return Outcome({"self": _filled(stage, named["self"], 0)}, [None])
+
+
+@_form_of(aten._foreach_zero_.default)
+def _zero_each(stage: Stage, op: OpOverload, named: Named) -> Outcome:
+    return Outcome({"self": [_filled(stage, target, 0) for target in named["self"]]}, [])
+
+
+@_form_of(
+    aten.bernoulli_.float, aten.bernoulli.float_out, aten.rand.out, aten.rand.generator_out,
+    aten.randint.out, aten.randint.low_out, aten.randint.generator_out, aten.randint.low_generator_out,
+)  # fmt: skip
+def _in_memory_order(stage: Stage, op: OpOverload, named: Named) -> Outcome:
+    """The write draws in the target's memory order, but its twin always fills a contiguous tensor."""
+    name = effects.signature(op).written[0]
+    target = named[name].info
+    fits = same_shape([getattr(n, "info", n) for n in named.get("size", target.size)], target.size)
+    order = target.order if fits and (name == "self" or "size" in named) else range(target.rank)
+    ordered = named | {name: emit.permute(stage, named[name], order)}
+    if fits and "size" in named:
+        ordered["size"] = [named["size"][dim] for dim in order]
+    if twin_of(op) is None:
+        return _refuse(stage, op, named)
+    value = by_twin(stage, op, ordered).written[name]
+    return Outcome({name: emit.permute(stage, value, emit.inverse_order(order)) if fits else value}, [None])
+
+
+@_form_of(aten.fill_diagonal_.default)
+def _fill_diagonal(stage: Stage, op: OpOverload, named: Named) -> Outcome:
+    """By a mask, as the composite kernel fixes dynamic sizes and goes through as_strided."""
+    target = named["self"]
+    size = target.info.size
+
+    def positions(dim: int) -> Value:
+        counted = stage.infer(aten.arange.start_step, 0, size[dim], device=target.info.device)
+        return emit.reshape(stage, counted, [size[dim]] + [1] * (len(size) - dim - 1))
+
+    rows = positions(0)
+    if named.get("wrap") and len(size) == 2:
+        rows = stage.infer(aten.remainder.Scalar, rows, size[1] + 1)
+    matches = (stage.infer(aten.eq.Tensor, rows, positions(dim)) for dim in range(1, len(size)))
+    mask = functools.reduce(functools.partial(stage.infer, aten.logical_and.default), matches)
+    return by_twin(stage, aten.masked_fill_.Scalar, {"self": target, "mask": mask, "value": named["fill_value"]})
+
+
+@_form_of(aten.bernoulli.out)
+def _bernoulli_out(stage: Stage, op: OpOverload, named: Named) -> Outcome:
+    out, chances = named["out"], named["self"]
+    if not same_shape(out.info.size, chances.info.size):
+        return by_twin(stage, op, named)
+    rest = {name: value for name, value in named.items() if name == "generator"}
+    drawn = by_twin(stage, aten.bernoulli_.Tensor, {"self": out, "p": chances, **rest})
+    return Outcome({"out": drawn.written["self"]}, [None])
+
+
+@_form_of(
+    aten.batch_norm, aten.native_batch_norm, aten._native_batch_norm_legit, aten._batch_norm_impl_index,
+    aten.cudnn_batch_norm, aten.miopen_batch_norm, aten.batch_norm_update_stats,
+)  # fmt: skip
+def _batch_norm(stage: Stage, op: OpOverload, named: Named) -> Outcome:
+    mean, var = (named.get(name) for name in effects.STATISTICS)
+    momentum = named.get("momentum", named.get("exponential_average_factor"))
+    eps = named.get("eps", named.get("epsilon", 1e-5))
+    operands = (named["input"], named.get("weight"), named.get("bias"), mean or var, var or mean)
+    call = stage.infer(
+        aten._native_batch_norm_legit_functional.default, *operands, named.get("training", True), momentum, eps
+    )
+    written = {name: stage.item(call, 3 + index) for index, name in enumerate(effects.STATISTICS)}
+    count = len(effects.signature(op).returns)
+    if op.overloadpacket not in (aten.batch_norm, aten.native_batch_norm, aten._native_batch_norm_legit):
+        # These return more than the native kernel does. Without statistics they write nothing.
+        call = stage.infer(
+            op, *(None if name in effects.STATISTICS else named[name] for name in effects.signature(op).names)
+        )
+    return Outcome(written, [stage.item(call, index) for index in range(count)])

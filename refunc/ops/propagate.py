@@ -1,0 +1,233 @@
+"""Giving every node a fake value, and checking example inputs against the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
+from torch.fx.node import map_arg
+
+from refunc import _torch
+from refunc.aliasing import scan
+from refunc.errors import InputError, RefuncError, brief, located
+from refunc.ir.fakes import Fakes, is_symbolic
+from refunc.ir.layout import described, layout_of, leaves, mapped
+from refunc.ir.modes import SWITCHES
+from refunc.ir.scope import Placement, Scope, fake_mode_of
+from refunc.ops import effects, record, subgraphs
+from refunc.ops.effects import Kind
+
+_RESHAPING = {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"}
+_RESHAPING |= {"resize_", "resize_as_", "set_"}
+
+
+def bind_inputs(module: GraphModule, example_inputs: Any) -> dict[Node, Any]:
+    """The example value of each placeholder."""
+    given = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else example_inputs
+    if not isinstance(given, list | tuple):
+        raise InputError(f"`example_inputs` is a tuple of the graph's arguments; got {type(given).__name__}")
+    slots = module.graph.find_nodes(op="placeholder")
+    try:
+        flat = list(module.graph.process_inputs(*given))
+    except Exception as error:
+        raise InputError(f"`example_inputs` does not fit the graph's signature ({brief(error)})") from error
+    if len(flat) != len(slots) and len(_torch.pytree.tree_leaves(flat)) == len(slots):
+        flat = _torch.pytree.tree_leaves(flat)
+    bound: dict[Node, Any] = {}
+    for slot in slots:
+        if str(slot.target).startswith("*"):
+            bound[slot], flat = ({}, flat) if str(slot.target).startswith("**") else (tuple(flat), [])
+        elif flat or slot.args:
+            bound[slot] = flat.pop(0) if flat else slot.args[0]
+    if flat or len(bound) < len(slots):
+        names = ", ".join(slot.name for slot in slots)
+        raise InputError(f"the graph takes {len(slots)} inputs ({names}), but `example_inputs` has {len(given)}")
+    return bound
+
+
+def check_fit(examples: Mapping[Node, Any]) -> None:
+    """Refuse examples of another kind, dtype or shape than the graph was traced with."""
+    for slot, example in examples.items():
+        traced = slot.meta.get("val")
+        if not isinstance(traced, torch.Tensor):
+            continue
+        if not isinstance(example, torch.Tensor):
+            raise InputError(
+                f"the example input for `{slot.name}` does not fit: it is {type(example).__name__}, not a tensor"
+            )
+        sizes = zip(layout_of(traced).size, layout_of(example).example.size)
+        if (
+            traced.dtype != example.dtype
+            or traced.dim() != example.dim()
+            or any(type(a) is int and a != b for a, b in sizes)
+        ):
+            raise InputError(
+                f"the example input for `{slot.name}` does not fit: it is {example.dtype} with shape "
+                f"{list(example.shape)}, but the graph was traced with {traced.dtype} and shape {list(traced.shape)}"
+            )
+
+
+def placements(examples: Mapping[Node, Any]) -> dict[Node, Placement]:
+    """Where the example tensors that share storage lie, in the graph's own sizes."""
+    tensors = {
+        slot: Placement.of(each)
+        for slot, each in examples.items()
+        if torch.is_tensor(each) and torch.is_tensor(slot.meta.get("val"))
+    }
+    groups: dict[Hashable, list[Node]] = {}
+    for slot, placement in tensors.items():
+        groups.setdefault(placement.memory, []).append(slot)
+    found = {}
+    for slot in (slot for group in groups.values() if len(group) > 1 for slot in group):
+        memory, real = tensors[slot]
+        traced = layout_of(slot.meta["val"])
+        offset = real.offset if type(traced.offset) is int else traced.offset
+        found[slot] = Placement(memory, real if traced.static else traced.at(traced.size, traced.stride, offset))
+    return found
+
+
+def lacks_values(module: GraphModule) -> bool:
+    nodes = (node for each in subgraphs.all_modules(module) for node in each.graph.nodes)
+    return any("val" not in node.meta and _needs_value(node) for node in nodes)
+
+
+def _needs_value(node: Node) -> bool:
+    op = _torch.aten_op(node.target)
+    return node.op != "get_attr" and bool(node.users or (op and _torch.schema(op).returns))
+
+
+def fakes_for(module: GraphModule, examples: Mapping[Node, Any]) -> Fakes:
+    given = (each.fake_mode for each in leaves(list(examples.values()), _torch.FakeTensor))
+    return Fakes(fake_mode_of(module) or next(given, None))
+
+
+def fill_values(scope: Scope, examples: Mapping[Node, Any]) -> None:
+    """Work out the fake values that are missing, or all of them if the examples have other strides."""
+    restrided = any(_has_other_strides(slot, example) for slot, example in examples.items())
+    if restrided or lacks_values(scope.module):
+        _Propagation(scope, refresh=restrided).run(examples)
+
+
+def refresh_values(scope: Scope) -> None:
+    _Propagation(scope, refresh=True).run({})
+
+
+def _has_other_strides(slot: Node, example: Any) -> bool:
+    traced = slot.meta.get("val")
+    if not isinstance(traced, torch.Tensor):
+        return False
+    before, now = layout_of(traced), layout_of(example)
+    if before.static:
+        return now.static and not before.same_strides(now)
+    traced_order, order = ([dim for dim in each.order if dim in now.long_dims] for each in (before, now))
+    if now.example.is_dense != before.is_dense or order != traced_order:
+        raise InputError(f"the example input for `{slot.name}` does not fit: the graph was traced with other strides")
+    return False
+
+
+class _Propagation:
+    """Runs a graph on fake tensors of its own, so that `t_` and the like touch no stored value."""
+
+    def __init__(self, scope: Scope, refresh: bool) -> None:
+        self.scope, self.fakes, self.refresh = scope, scope.fakes, refresh
+        self.storages: dict[Hashable, torch.Tensor] = {}
+        self.live: dict[Node, Any] = {}
+        # Dynamo's example values change with their tensor, so they are out of date after a `t_`.
+        self.dynamo_values_hold = not refresh and not any(map(_reshapes, scope.graph.nodes))
+
+    def run(self, examples: Mapping[Node, Any]) -> None:
+        for node in self.scope.graph.nodes:
+            if node.op == "output" or node.target in SWITCHES:
+                if node.users:
+                    node.meta.setdefault("val", None)
+                self.live[node] = None
+                continue
+            if subgraphs.name_of(node):
+                self._run_subgraphs(node)
+            value = self.live[node] = self._value(node, examples)
+            if (self.refresh or "val" not in node.meta) and not isinstance(value, torch.nn.Module):
+                node.meta["val"] = mapped(self._snapshot, value) if leaves(value, torch.Tensor) else value
+                source = examples.get(node, node.meta.get("example_value"))
+                if node.op == "placeholder" and getattr(source, "requires_grad", False):
+                    node.meta["val"].requires_grad_()
+
+    def _snapshot(self, leaf: Any) -> Any:
+        return self.fakes.tensor(layout_of(leaf), leaf) if torch.is_tensor(leaf) else leaf
+
+    def _own(self, leaf: Any) -> Any:
+        if not torch.is_tensor(leaf):
+            return leaf
+        memory, layout = Placement.of(leaf)
+        fake = self.fakes.tensor(layout, self.storages.get(memory))
+        self.storages.setdefault(memory, fake)
+        return fake
+
+    def _value(self, node: Node, examples: Mapping[Node, Any]) -> Any:
+        if node.op == "get_attr":
+            return self._own(self.scope.attribute(node))
+        fixed = node.op == "placeholder" or "unbacked_bindings" in node.meta
+        if node in examples and (self.refresh or not ({"val", "example_value"} & node.meta.keys())):
+            return self._owned(examples[node])
+        if "val" in node.meta and (fixed or not self.refresh):
+            return self._owned(node.meta["val"])
+        if "example_value" in node.meta and (fixed or self.dynamo_values_hold or subgraphs.name_of(node)):
+            return self._owned(node.meta["example_value"])
+        if node.op == "placeholder":
+            if not node.users:
+                return None
+            raise InputError(
+                f"the graph has no fake values: its input `{node.name}` lacks meta['val']. "
+                "Pass `example_inputs`, so that refunc can work out shapes and aliases."
+            )
+        return self._call(node)
+
+    def _owned(self, value: Any) -> Any:
+        return mapped(self._own, value) if leaves(value, torch.Tensor) else value
+
+    def _call(self, node: Node) -> Any:
+        args, kwargs = map_arg((node.args, node.kwargs), self.live.__getitem__)
+        if effects.kind_of(node) is Kind.UNKNOWN:
+            raise scan.unknown_effects(node)
+        checks_inputs = type(record.callee(self.scope, node)).__name__ == "GuardsFn"
+        if not node.users and (checks_inputs or not leaves((args, kwargs), torch.Tensor)):
+            return None  # A check or a switch, which may have effects of its own.
+        if self.refresh and args and _name_of(node) == "dropout" and not record.inspect(self.scope, node).calls():
+            return args[0]  # As eager does. With symbolic sizes, torch 2.13 would copy it.
+        symbolic = is_symbolic(described((args, kwargs)))
+        state = mapped(self._own, record.module_state(self.scope, node))
+        try:
+            with self.fakes.running(symbolic), self.scope.mode_at(node).autocasting():
+                result = record.as_function(self.scope, node)(args, kwargs, state)
+        except RefuncError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"the inputs do not fit the graph, which fails at {located(node)}\n  {brief(error)}"
+            ) from error
+        shape_env = self.fakes.shape_env
+        if shape_env is not None and (bindings := compute_unbacked_bindings(shape_env, result)):
+            node.meta["unbacked_bindings"] = bindings
+        return result
+
+    def _run_subgraphs(self, node: Node) -> None:
+        flow = subgraphs.flow_of(node)
+        operands: list[Any] = list(map_arg(flow.operands, self.live.__getitem__))
+        with self.fakes.running(symbolic=False), self.fakes.quietly():
+            for index in range(flow.carried, flow.carried + flow.mapped):
+                operands[index] = operands[index].select(0, 0)
+        for body in map(subgraphs.body_of, flow.bodies):
+            inner = Scope(body, self.fakes, subgraphs.mode_inside(node, self.scope.mode_at(node)))
+            examples = dict(zip(body.graph.find_nodes(op="placeholder"), operands))
+            _Propagation(inner, self.refresh).run(examples)
+            body.recompile()
+
+
+def _name_of(node: Node) -> str:
+    return effects.called_name(node).split(".")[0]
+
+
+def _reshapes(node: Node) -> bool:
+    return _name_of(node) in _RESHAPING or node.kwargs.get("out") is not None

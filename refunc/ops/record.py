@@ -1,0 +1,204 @@
+"""Running a Python function on fake tensors, and keeping the ops that it calls."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
+
+from refunc import _torch
+from refunc._torch import OpOverload
+from refunc.errors import Unsupported
+from refunc.ir.draft import Stage, Value
+from refunc.ir.fakes import Fakes, is_symbolic, share_storage
+from refunc.ir.layout import SYMBOLIC, Layout, described, key_of, layout_of, leaves, mapped
+from refunc.ir.modes import DEFAULT_MODE, Mode
+from refunc.ir.scope import Scope
+from refunc.ops import effects
+
+aten = torch.ops.aten
+VARIABLE = (Layout, *SYMBOLIC)
+Keep = Callable[[OpOverload], bool]
+_QUERIES = {torch.ops.prim.device.default, torch.ops.prim.layout.default}
+_LIFTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Calls staged on a graph that has one placeholder per tensor or symbol in the arguments."""
+
+    stage: Stage
+    inputs: list[Value]
+    result: Any  # With a Value in place of each tensor.
+
+    def calls(self) -> list[tuple[OpOverload, Value]]:
+        return [(call.target, call) for call in self.stage.calls if isinstance(call.target, OpOverload)]
+
+    @property
+    def writes(self) -> bool:
+        return any(effects.call_writes(op, call.args, call.kwargs) for op, call in self.calls())
+
+    def written_inputs(self) -> list[Layout]:
+        calls = (call for op, call in self.calls() if effects.signature(op).written)
+        return [call.base.info for call in calls if call.base in self.inputs]
+
+
+def record(
+    fakes: Fakes,
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    *,
+    keep: Keep = lambda op: False,
+    mode: Mode = DEFAULT_MODE,
+) -> Recording:
+    """Record `function` on described arguments. Composite ops stay whole only if `keep` says so."""
+    graph = Graph()
+
+    def placeholder(leaf: Any) -> Any:
+        if not isinstance(leaf, VARIABLE):
+            return leaf
+        node = graph.placeholder(f"arg{len(graph.nodes)}")
+        node.meta["val"] = fakes.materialize(leaf)
+        return node.meta["val"]
+
+    recorder_args, recorder_kwargs = mapped(placeholder, (args, kwargs))
+    nodes = list(graph.nodes)
+    output = graph.output(())
+    stage = Stage(Scope(GraphModule(torch.nn.Module(), graph), fakes))
+    stage.at(output)
+    inputs = [stage.existing(node) for node in nodes]
+    recorder = _Recorder(stage, keep, is_symbolic((args, kwargs)))
+    for node, value in zip(nodes, inputs):
+        fake = node.meta["val"]
+        recorder.bind(fake, value)
+        if torch.is_tensor(fake):  # The function may change the metadata of the tensor that it is given.
+            node.meta["val"] = fakes.tensor(value.info)
+    with fakes.running(recorder.symbolic), mode.autocasting(), _torch.below_autograd(), recorder:
+        result = function(*recorder_args, **recorder_kwargs)
+    return Recording(stage, inputs, mapped(recorder.value_of, result))
+
+
+class _Recorder(_torch.TorchDispatchMode):
+    def __init__(self, stage: Stage, keep: Keep, symbolic: bool) -> None:
+        super().__init__()
+        self.stage, self.keep, self.symbolic = stage, keep, symbolic
+        self._values: dict[int, tuple[torch.Tensor, Value]] = {}  # The tensor is held to keep its id.
+
+    def bind(self, result: Any, value: Value) -> None:
+        if isinstance(result, torch.Tensor):
+            self._values[id(result)] = result, value
+        elif isinstance(result, list | tuple):
+            for index, item in enumerate(result):
+                self.bind(item, self.stage.item(value, index))
+
+    def value_of(self, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if id(leaf) not in self._values:
+            if isinstance(leaf, _torch.FakeTensor | _torch.FunctionalTensor):
+                raise Unsupported("It uses a traced tensor that is not among its arguments. Pass that tensor in.")
+            self.bind(leaf, self.stage.attribute(leaf, layout_of(leaf), "_constant"))
+        return self._values[id(leaf)][1]
+
+    def _faked(self, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor) or isinstance(leaf, _torch.FakeTensor):
+            return leaf
+        with _torch.isolated():
+            fake = self.stage.fakes.tensor(layout_of(leaf))
+        self.bind(fake, self.value_of(leaf))
+        return fake
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op in _QUERIES or op.overloadpacket in (aten.sym_size, aten.sym_stride, aten.sym_numel):
+            return op(*args, **kwargs)
+        if _torch.is_composite(op) and not self.keep(op) and op is not aten.detach_.default:
+            with self:
+                return _torch.run_composite(op, args, kwargs, symbolic=self.symbolic)
+        staged = mapped(self.value_of, (args, kwargs))
+        if op is aten.detach.default and _is_factory(staged[0][0].target):
+            self.bind(result := op(*args), staged[0][0])  # Python's factory functions add this detach.
+            return result
+        if op in _LIFTS and not isinstance(args[0], _torch.FakeTensor):
+            result = op(*args)
+            op = aten.lift_fresh_copy.default  # A literal is a new tensor on every call.
+        else:
+            args, kwargs = mapped(self._faked, (args, kwargs))
+            result = op(*args, **kwargs)
+        tensors = leaves((args, kwargs), torch.Tensor)
+        first = next(iter(leaves(result, torch.Tensor)), None)
+        parent = next((tensor for tensor in tensors if share_storage(tensor, first)), None)
+        view_of = None if parent is None else self.value_of(parent)
+        call = self.stage.call(op, staged[0], staged[1], described(result), view_of)
+        call.live = must_run(op, args, kwargs)
+        shape_env = self.stage.fakes.shape_env
+        if shape_env is not None and shape_env.pending_fresh_unbacked_symbols:
+            self.stage.introduce(call, compute_unbacked_bindings(shape_env, result))
+        self.bind(result, call)
+        return result
+
+
+def _is_factory(op: object) -> bool:
+    return (
+        isinstance(op, OpOverload) and op is not aten._to_copy.default and "pin_memory" in effects.signature(op).names
+    )
+
+
+def must_run(op: OpOverload, args: Any, kwargs: Any) -> bool:
+    """Whether the call matters even if its result is unused."""
+    silent = not _torch.schema(op).returns
+    return silent or effects.is_random(op) or effects.call_writes(op, args, kwargs) or _torch.has_side_effect(op)
+
+
+def module_state(scope: Scope, node: Node) -> dict[str, torch.Tensor]:
+    """The parameters and buffers that a call_module node reads, by their names in that module."""
+    if node.op != "call_module":
+        return {}
+    module = scope.attribute(node)
+    return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
+def callee(scope: Scope, node: Node) -> Any:
+    return scope.attribute(node) if node.op == "call_module" else node.target
+
+
+def as_function(scope: Scope, node: Node) -> Callable[..., Any]:
+    """The node's call, as a function of (args, kwargs, module state)."""
+    if node.op == "call_module":
+        module = scope.attribute(node)
+        return lambda args, kwargs, state: torch.func.functional_call(module, state, tuple(args), kwargs)
+    if node.op == "call_method":
+        return lambda args, kwargs, state: getattr(args[0], str(node.target))(*args[1:], **kwargs)
+    target: Any = _torch.aten_op(node.target) or node.target
+    return lambda args, kwargs, state: target(*args, **kwargs)
+
+
+def described_call(scope: Scope, node: Node) -> tuple[Any, Any, Any]:
+    return scope.infos(node.args), dict(scope.infos(node.kwargs)), described(module_state(scope, node))
+
+
+def inspect(scope: Scope, node: Node, *, keep: Keep = lambda op: False, purpose: Hashable = None) -> Recording:
+    """What a node does, cached for each `purpose`. The shape environment gains no guard."""
+    call = described_call(scope, node)
+    mode = scope.mode_at(node)
+    key = inspect, purpose, callee(scope, node), mode, key_of(call)
+    if key not in scope.fakes.cache:
+        shape_env = scope.fakes.shape_env
+        with shape_env.suppress_guards() if shape_env else contextlib.nullcontext():
+            scope.fakes.cache[key] = record(scope.fakes, as_function(scope, node), call, {}, keep=keep, mode=mode)
+    return scope.fakes.cache[key]
+
+
+def variable_sources(scope: Scope, node: Node) -> list[Node | None]:
+    """For each placeholder in a recording of `node`, the argument that fills it, if that is a whole node."""
+    sources: list[Node | None] = []
+    for argument in leaves((node.args, node.kwargs), Node):
+        info = scope.info(argument)
+        sources += [argument] if isinstance(info, VARIABLE) else [None] * len(leaves(info, VARIABLE))
+    return sources

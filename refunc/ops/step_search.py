@@ -1,0 +1,153 @@
+"""The steps that lead from one layout to another in the same storage.
+
+This places every view that has no inverse of its own: as_strided, a part of an expand or an
+unfold, one input inside another. It prefers slices, permutes and reshapes, which every backend has.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from refunc.ir import overlap
+from refunc.ir.layout import Layout, same, same_shape
+from refunc.ir.scope import Scope
+from refunc.ops import view_rules as views
+from refunc.ops.view_rules import Reinterpret, Reshape, Select, Step, Strided
+
+aten = torch.ops.aten
+
+
+def steps_between(scope: Scope, base: Layout, target: Layout) -> list[Step] | None:
+    """None if `target` is not within `base`, or `base` has gaps that plain steps cannot skip."""
+    if base.same_elements(target):
+        return []
+    if base.bits != target.bits or base.dtype != target.dtype:
+        return _retyped(scope, base, target)
+    if target.empty:
+        return [*_flattening(base), Strided(target.size, target.stride, 0)] if base.is_dense else None
+    if (box := _box(base, target)) is not None:
+        return box
+    if not base.is_dense or not overlap.covers([base], target):
+        return None
+    flatten = _flattening(base)
+    flat = base.at([base.numel], [1], base.offset)
+    return flatten + (
+        _regrouped(scope, flat, target) or [Strided(target.size, target.stride, target.offset - base.offset)]
+    )
+
+
+def follow(scope: Scope, start: Layout, steps: Sequence[Step]) -> Layout | None:
+    current: Layout | None = start
+    for step in steps:
+        current = current and step.layout(scope, current)
+    return current
+
+
+def _flattening(base: Layout) -> list[Step]:
+    return views.permuting(base, None, base.order) + ([] if base.rank == 1 else [Reshape((base.numel,))])
+
+
+def _retyped(scope: Scope, base: Layout, target: Layout) -> list[Step] | None:
+    steps = _flips(base)
+    if base.dtype != target.dtype:
+        if not base.is_dense:
+            return None
+        steps += _flattening(base)
+        if base.dtype.is_complex and base.dtype.to_real() == target.dtype:
+            steps += [Reinterpret(aten.view_as_real.default), Reshape((base.numel * 2,))]
+        else:
+            width = max(1, target.dtype.itemsize // base.dtype.itemsize)
+            skip = -base.offset % width  # A wider dtype needs an aligned start and a whole number of elements.
+            length = (base.numel - skip) // width * width
+            steps += views.slicing(base.fresh([base.numel]), 0, skip, skip + length, 1, length)
+            if target.dtype.is_complex and target.dtype.to_real() == base.dtype:
+                steps += [Reshape((length // 2, 2)), Reinterpret(aten.view_as_complex.default)]
+            else:
+                steps += [Reinterpret(aten.view.dtype, (target.dtype,))]
+    steps += _flips(target)
+    retyped = follow(scope, base, steps)
+    rest = steps_between(scope, retyped, target) if retyped else None
+    return None if rest is None else steps + rest
+
+
+def _flips(layout: Layout) -> list[Step]:
+    return [Reinterpret(op) for op, on in zip((aten._conj.default, aten._neg_view.default), layout.bits) if on]
+
+
+def _box(base: Layout, target: Layout) -> list[Step] | None:
+    """Slice each dimension of `base`, then reorder what is left."""
+    if not (base.static and target.static):
+        return _reordering(base, target)
+    if overlap.overlaps_itself(base) or overlap.overlaps_itself(target):
+        return None
+    outer_first = [dim for dim in base.order if dim in base.long_dims]
+    running: dict[int, int] = {}  # For a dimension of base, the one of target that runs along it.
+    for dim in target.long_dims:
+        along = next((d for d in outer_first if target.stride[dim] >= base.stride[d]), None)
+        if along is None or along in running or target.stride[dim] % base.stride[along]:
+            return None
+        running[along] = dim
+    starts, rest = {}, target.offset - base.offset
+    for dim in outer_first:
+        starts[dim], rest = divmod(rest, base.stride[dim])
+    if rest:
+        return None
+    steps: list[Step] = []
+    size, stride = list(base.size), list(base.stride)
+    for dim in sorted(outer_first, reverse=True):
+        length, step = 1, 1
+        if dim in running:
+            length, step = target.size[running[dim]], target.stride[running[dim]] // base.stride[dim]
+        last = starts[dim] + (length - 1) * step
+        if starts[dim] < 0 or last >= base.size[dim]:
+            return None
+        if dim in running:
+            steps += views.slicing(base, dim, starts[dim], last + 1, step, length)
+            size[dim], stride[dim] = length, stride[dim] * step
+        else:
+            steps.append(Select(dim, starts[dim]))
+            del size[dim], stride[dim]
+    reordering = _reordering(base.at(size, stride, target.offset), target)
+    return None if reordering is None else steps + reordering
+
+
+def _reordering(base: Layout, target: Layout) -> list[Step] | None:
+    """The same elements, with the dimensions in another order or with other short dimensions."""
+    if not same(base.offset, target.offset) or len(base.long_dims) != len(target.long_dims):
+        return None
+    picked: list[int] = []
+    for dim in target.long_dims:
+        matching = (
+            d
+            for d in base.long_dims
+            if d not in picked and same(base.size[d], target.size[dim]) and same(base.stride[d], target.stride[dim])
+        )
+        if (match := next(matching, None)) is None:
+            return None
+        picked.append(match)
+    supply = iter(picked)
+    dims = [next(supply) if d in base.long_dims else d for d in range(base.rank)]
+    reshape = [] if same_shape([base.size[d] for d in dims], target.size) else [Reshape(target.size)]
+    return [*views.permuting(base, None, dims), *reshape]
+
+
+def _regrouped(scope: Scope, flat: Layout, target: Layout) -> list[Step] | None:
+    """Reshape a stretch of the flat base so that the target's strides are among its own."""
+    if not (flat.static and target.static) or overlap.overlaps_itself(target):
+        return None
+    dims = [dim for dim in target.order if dim in target.long_dims]
+    strides = [target.stride[dim] for dim in dims] + [1]
+    if not dims or any(outer % inner for outer, inner in itertools.pairwise(strides)):
+        return _box(flat, target)
+    length = target.size[dims[0]] * strides[0]
+    start = min(target.offset - flat.offset, flat.numel - length)
+    if start < 0:
+        return _box(flat, target)
+    size = [target.size[dims[0]], *(outer // inner for outer, inner in itertools.pairwise(strides) if outer > inner)]
+    steps = [*views.slicing(flat, 0, start, start + length, 1, length), Reshape(tuple(size))]
+    grouped = follow(scope, flat, steps)
+    box = _box(grouped, target) if grouped else None
+    return _box(flat, target) or (None if box is None else steps + box)

@@ -1,0 +1,161 @@
+"""An op's twin: the overload with the same stem and arguments that writes nothing, found from the schemas."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from refunc import _torch
+from refunc._torch import OpOverload
+from refunc.ir import emit
+from refunc.ir.draft import Stage, Value
+from refunc.ir.layout import Layout, leaves, same_shape
+from refunc.ops import effects
+
+aten = torch.ops.aten
+
+Named = dict[str, Any]
+
+_OPTIONS = ("dtype", "layout", "device", "pin_memory")
+_PLAIN_OUT = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.cat, aten.stack, aten.cumsum, aten.index_select}
+
+
+class Outcome(NamedTuple):
+    written: Named  # The new value of each written argument.
+    results: list[Any]  # What the op returns; None where that is a written argument.
+
+
+class Twin(NamedTuple):
+    op: OpOverload
+    # For each parameter: its name, that of the writing op's argument, and whether it is keyword-only.
+    parameters: tuple[tuple[str, str, bool], ...]
+    defaults: Named  # The writing op's defaults, where the twin's differ.
+    options: tuple[str, ...]  # Tensor options that the twin takes in place of `out`.
+
+
+@functools.cache
+def twin_of(op: OpOverload) -> Twin | None:
+    name = op.overloadpacket.__name__
+    stem = f"__{name[3:]}" if name.startswith("__i") else name if name.endswith("__") else name.removesuffix("_")
+    packets = [getattr(aten, each) for each in (stem, f"{stem}_functional") if hasattr(aten, each)]
+    candidates = [
+        each for packet in packets for each in _torch.overloads(packet) if not effects.signature(each).written
+    ]
+    own = [argument for argument in _torch.schema(op).arguments if not argument.is_out]
+    for match in (_by_names, _by_positions):
+        for candidate in candidates:
+            theirs = _torch.schema(candidate).arguments
+            options = tuple(a.name for a in theirs if a.name in _OPTIONS and all(a.name != b.name for b in own))
+            pairs = match(own, [a for a in theirs if a.name not in options])
+            if pairs is not None:
+                defaults = {
+                    mine.name: mine.default_value
+                    for mine, other in pairs
+                    if mine.has_default_value()
+                    and not (other.has_default_value() and other.default_value == mine.default_value)
+                }
+                parameters = tuple((other.name, mine.name, other.kwarg_only) for mine, other in pairs)
+                return Twin(candidate, parameters, defaults, options)
+    return None
+
+
+def _by_names(own: list[Any], theirs: list[Any]) -> list[tuple[Any, Any]] | None:
+    mine = {argument.name: argument for argument in own}
+    if mine.keys() != {argument.name for argument in theirs}:
+        return None
+    return _by_positions([mine[argument.name] for argument in theirs], theirs)
+
+
+def _by_positions(own: list[Any], theirs: list[Any]) -> list[tuple[Any, Any]] | None:
+    alike = [str(a.real_type) for a in own] == [str(a.real_type) for a in theirs]
+    return list(zip(own, theirs)) if alike else None
+
+
+def twin_arguments(twin: Twin, named: Named) -> tuple[list[Any], Named]:
+    given = twin.defaults | named if twin.defaults else named
+    args: list[Any] = []
+    kwargs: Named = {}
+    for position, (name, source, keyword_only) in enumerate(twin.parameters):
+        if source not in given:
+            continue
+        if keyword_only or position > len(args):
+            kwargs[name] = given[source]
+        else:
+            args.append(given[source])
+    return args, kwargs
+
+
+def by_twin(stage: Stage, op: OpOverload, named: Named) -> Outcome:
+    spec = effects.signature(op)
+    twin = twin_of(op)
+    assert twin is not None
+    target = named[spec.written[0]]
+    if effects.is_random(op) and type(target) is Value and not spec.outs:  # Draws follow the target's layout.
+        named = named | {spec.written[0]: emit.restride(stage, target, target.info.dense)}
+    args, kwargs = twin_arguments(twin, named)
+    if spec.outs and type(target) is Value:
+        kwargs |= _options_of_out(stage, twin, args, kwargs, target.info)
+    call = stage.infer(twin.op, *args, **kwargs)
+    call.live = effects.is_random(op)
+    # The twin returns the op's results, then the written arguments that are not among them.
+    slots = [*spec.returns, *(name for name in spec.written if name not in spec.returns)]
+    values = [call] if len(slots) == 1 else [stage.item(call, index) for index in range(len(slots))]
+    written = {name: unpacked(stage, value) for name, value in zip(slots, values) if name}
+    for name, value in written.items():
+        _flag_doubtful_strides(op, call, value, named[name])
+    return Outcome(written, [None if name else value for name, value in zip(spec.returns, values)])
+
+
+def unpacked(stage: Stage, value: Value) -> Any:
+    return value if type(value.info) is Layout else [stage.item(value, i) for i in range(len(value.info))]
+
+
+def _options_of_out(stage: Stage, twin: Twin, args: list[Any], kwargs: Named, out: Layout) -> Named:
+    """Factories take their dtype from `out`, and reductions accumulate in it."""
+    if twin.options:
+        return {name: getattr(out, name) for name in ("dtype", "device") if name in twin.options}
+    names = effects.signature(twin.op).names
+    open_dtype = "dtype" in names and effects.by_name(twin.op, args, kwargs).get("dtype") is None
+    if not open_dtype or len(args) > names.index("dtype"):
+        return {}
+    source = next((each.info.dtype for each in leaves(args, Value)), out.dtype)
+    return {"dtype": out.dtype} if source != out.dtype and source.is_complex <= out.dtype.is_complex else {}
+
+
+def _flag_doubtful_strides(op: OpOverload, call: Value, value: Any, target: Any) -> None:
+    """Fake strides are wrong for some ops, so trust them only where no kernel could choose otherwise."""
+    if isinstance(value, list):
+        for each, its_target in zip(value, target):
+            each.unsure = its_target.unsure or not its_target.info.same_strides(each.info)
+        return
+    info = value.info
+    if len(info.long_dims) < 2 or not same_shape(info.size, target.info.size):
+        return
+    if info.is_contiguous and _is_plain(op, call.target) and all(_is_packed(each) for each in call.inputs):
+        return
+    operands = [each for each in call.inputs if type(each.info) is Layout]
+    pointwise = torch.Tag.pointwise in call.target.tags
+    in_place = not effects.signature(op).outs
+    if in_place and pointwise:
+        old = target.info
+        same_order = old.order == info.order and len(old.long_dims) == len(info.long_dims)
+        trusted = same_order and not target.unsure and (old.is_dense or 0 not in old.example.stride)
+    elif pointwise:
+        alike = (each.info.order == info.order or len(each.info.long_dims) < 2 for each in operands)
+        trusted = all(alike) and not any(each.unsure for each in operands)
+    else:
+        trusted = not operands
+    value.unsure = not trusted
+
+
+@functools.cache
+def _is_plain(op: OpOverload, twin: OpOverload) -> bool:
+    """Whether contiguous operands give a contiguous result, on fake and real tensors alike."""
+    tagged = torch.Tag.pointwise in twin.tags or torch.Tag.reduction in twin.tags
+    return tagged or not effects.signature(op).outs or twin.overloadpacket in _PLAIN_OUT
+
+
+def _is_packed(value: Value) -> bool:
+    return type(value.info) is not Layout or (value.info.dense.is_contiguous and not value.unsure)

@@ -1,0 +1,1 @@
+"""Taking the writes out of one graph."""

@@ -1,0 +1,239 @@
+"""The contents of one written storage, as the rewrite moves through the graph."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Container, Sequence
+from typing import Any
+
+from torch.fx import Node
+
+from refunc._torch import map_nodes
+from refunc.aliasing.storage import Alias, Storage
+from refunc.ir import emit
+from refunc.ir.draft import Stage, Value
+from refunc.ir.layout import mapped, same
+from refunc.ops.view_rules import Slice, Step
+from refunc.removal.pending import Cell
+
+Values = dict[Alias, Value]
+
+
+class Memory:
+    def __init__(self, stage: Stage, storage: Storage, initial: Value) -> None:
+        self.stage, self.storage = stage, storage
+        self.initial = initial
+        self.root = Cell(initial)
+        self.last_write: Node | None = None
+        self.tracked = False  # Whether autograd has seen a write.
+        self._history: Value | None = None  # The base before some writes that autograd has not seen.
+        self._untracked: Value | None = None  # The base after them, without a gradient.
+        self._forked: Alias | None = None  # A detached alias whose pending edits carry a gradient.
+        self._cells: dict[Alias, Cell] = {storage.base: self.root}
+        self._known: Values = {}  # Valid until the next write.
+        self._templates: Values = {storage.base: initial}
+        self._views: dict[tuple[Any, Value], Value] = {}
+
+    def read(self, alias: Alias) -> Value:
+        """The cheapest value with the alias's contents. Its strides may be other than eager's."""
+        if self._history is not None:
+            self._restore_gradient()
+        if alias is self.storage.base:
+            return self.root.settle(self.stage)
+        top, chain = self._climb(alias, self._known)
+        if top in self._known:
+            return self._descend(top, chain, self._known)
+        cell, taken = self._cells[top], 0
+        for index, each in enumerate(chain):
+            if each.step is None:
+                continue
+            inner, step = cell.enter(each.step)
+            if step is None:
+                cell = self._cells[each] = inner
+                top, taken = each, index + 1
+                continue
+            if inner.touched_by(step):
+                inner.settle(self.stage)
+            # Above this step the values are out of date under other edits, so they are not kept.
+            partial = {top: cell.value}
+            if inner is cell:
+                self._descend(top, chain[taken : index + 1], partial)
+            else:
+                partial = {each: self._step(step, inner.value)}
+            self._descend(each, chain[index + 1 :], partial)
+            self._known.update((below, partial[below]) for below in chain[index:])
+            return partial[alias]
+        self._known[top] = cell.settle(self.stage)
+        return self._descend(top, chain[taken:], self._known)
+
+    def read_exactly(self, alias: Alias, *, with_storage: bool = False) -> Value:
+        """A value with eager's strides and, if asked, eager's place in a like storage."""
+        if alias.layout.is_dense and not with_storage:
+            with self.stage.after(self.stage.anchor, self.last_write):
+                return emit.restride(self.stage, self.read(alias), alias.layout)
+        return self.view_of(self.exact_base(with_storage=with_storage), alias)
+
+    def read_with_strides(self, alias: Alias) -> Value:
+        """For a call that may depend on its arguments' strides in any way."""
+        value = self.read(alias)
+        return value if emit.has_strides(value, alias.layout) else self.read_exactly(alias)
+
+    def exact_base(self, *, with_storage: bool = False) -> Value:
+        value, wanted = self.read(self.storage.base), self.storage.base.layout
+        with self.stage.after(value.anchor, self.last_write):
+            if wanted.is_dense and (not with_storage or same(wanted.offset, 0)):
+                if with_storage and value.base is not None and value is not self.initial:
+                    return emit.copy(self.stage, value, wanted)
+                return emit.restride(self.stage, value, wanted)
+            if value is self.initial or not wanted.rank:
+                return value
+            key = "in place", value
+            if key not in self._views:  # A scatter keeps the strides, offset and storage of its operand.
+                self._views[key] = Slice(0, 0, sys.maxsize, 1, wanted.size[0]).scatter(self.stage, self.initial, value)
+            return self._views[key]
+
+    def view_of(self, base: Value, alias: Alias, top: Alias | None = None) -> Value:
+        """The alias as a view of `base`, which stands for `top` or for the storage's base."""
+        top = top or self.storage.base
+        chain = list(alias.path())
+        values = {top: base}
+        for each in reversed(chain[: chain.index(top)]):
+            if each.step is None and each.source and each.source is each.parent:
+                # The call returns its argument, and is skipped: a later tracer may turn a dropout into a copy.
+                values[each] = values[each.source]
+            else:
+                values[each] = self._view(each, values, rewire=True)
+        return values[alias]
+
+    def template(self, alias: Alias) -> Value:
+        """A value with the alias's layout and any contents, which depends on no write."""
+        top, chain = self._climb(alias, self._templates, cells=False)
+        return self._descend(top, chain, self._templates, rewire=False)
+
+    def write(self, alias: Alias, value: Value, node: Node | None, *, tracked: bool = True) -> None:
+        if tracked:
+            if self._history is not None:
+                self._restore_gradient()
+            self.tracked, self._untracked = True, None
+        elif self._history is None:
+            before = self.root.settle(self.stage)
+            self._history = before if before.grad else None
+            self._untracked = None
+        if self._forked and alias.detached is not self._forked:
+            self.root.settle(self.stage)  # This hands the detached tensor its history before it is overwritten.
+        self._forked = alias.detached if value.grad or alias.detached is self._forked else None
+        top, chain = self._climb(alias, ())
+        cell = self._cells[top]
+        values = {top: cell.value}
+        last = next((each for each in reversed(chain) if each.step is not None), None)
+        for each in chain:
+            if each.step is not None:
+                cell = self._open(cell, each, values, value if each is last else None)
+            self._cells[each], values[each] = cell, cell.value
+        cell.clear()
+        cell.value, cell.write = value, node
+        self.last_write = node
+        self._known = {}
+
+    def _open(self, cell: Cell, alias: Alias, values: Values, replacement: Value | None) -> Cell:
+        """The edit for an alias, started if need be."""
+        inner, step = cell.enter(alias.step)  # type: ignore[arg-type]
+        if step is None:
+            return inner
+        if replacement is not None:
+            inner.forget_within(step)
+        if inner.touched_by(step):
+            inner.settle(self.stage)
+            values.clear()
+        if replacement is not None or inner is not cell:
+            return inner.add(step, replacement or self._step(step, inner.value), self.storage.writes > 1)
+        values[alias.parent] = cell.value  # type: ignore[index]
+        return cell.add(step, self._view(alias, values, rewire=True), self.storage.writes > 1)
+
+    def assume(self, alias: Alias, value: Value) -> None:
+        """Note a node that holds the alias's present contents."""
+        self._known[alias] = value
+
+    def without_gradient(self, alias: Alias) -> Value:
+        """The contents, sparing the nodes that carry a gradient past writes under no_grad."""
+        if self._history is not None:
+            return self.view_of(self.root.settle(self.stage), alias)
+        return self.read(alias) if self._untracked is None else self.view_of(self._untracked, alias)
+
+    def _restore_gradient(self) -> None:
+        if self._history is not None and self.stage.scope.modes.after(self.stage.now).grad:
+            self._untracked = self.root.settle(self.stage)
+            with self.stage.after(self.stage.now, self.last_write):
+                self.root.value = emit.untracked(self.stage, self._history, self._untracked)
+            self._history, self._known = None, {}
+
+    def _climb(self, alias: Alias, known: Container[Alias], *, cells: bool = True) -> tuple[Alias, list[Alias]]:
+        """The nearest alias above that has a value or an edit, and the aliases from there down."""
+        chain = []
+        while alias not in known and not (cells and alias in self._cells and self._cells[alias].live):
+            chain.append(alias)
+            alias = alias.parent  # type: ignore[assignment]
+        return alias, chain[::-1]
+
+    def _descend(self, top: Alias, chain: Sequence[Alias], values: Values, *, rewire: bool = True) -> Value:
+        value = values[top]
+        for each in chain:
+            value = values[each] = self._view(each, values, rewire)
+        return value
+
+    def _view(self, alias: Alias, values: Values, rewire: bool) -> Value:
+        parent = values[alias.parent]  # type: ignore[index]
+        source = values.get(alias.source)  # type: ignore[arg-type]
+        value = source and self._own_node(alias, source, rewire)
+        if value is None:
+            return parent if alias.step is None else self._step(alias.step, parent)
+        if alias.step is not None and alias.source is alias.parent:
+            self._views.setdefault((alias.step.key, parent), value)
+        return value
+
+    def _step(self, step: Step, parent: Value) -> Value:
+        key = step.key, parent
+        if key not in self._views:
+            with self.stage.after(parent.anchor, self.last_write):
+                self._views[key] = step.apply(self.stage, parent)
+        return self._views[key]
+
+    def _own_node(self, alias: Alias, source: Value, rewire: bool) -> Value | None:
+        """The graph's own node for this view, taken of `source`, if that node can be had."""
+        stage, node = self.stage, alias.node
+        assert node is not None and alias.source is not None
+        wanted = alias.source.layout
+        of_dense_base = alias.source is self.storage.base and wanted.is_dense
+        if alias.absolute and not (of_dense_base and same(source.info.offset, wanted.offset)):
+            return None
+        if (node, source) not in self._views:
+            viewed = next(each for each in node.all_input_nodes if each in stage.aliased)
+            if source.node is viewed and node not in stage.reused:
+                result = stage.unchanged(node)
+                result.base = source.owner
+            elif rewire and node not in stage.claimed and source.anchor < stage.scope.position[node]:
+                with stage.after(source.anchor, self.last_write):
+                    fitting = emit.restride(stage, source, wanted) if wanted.is_dense else source
+                if not emit.has_strides(fitting, wanted) or fitting.anchor >= stage.scope.position[node]:
+                    return None
+                if alias.absolute and not same(fitting.info.offset, wanted.offset):
+                    return None
+                args, kwargs = map_nodes(
+                    (node.args, node.kwargs), lambda n: fitting if n is viewed else stage.existing(n)
+                )
+                result = stage.reuse(node, args, kwargs, self._layout_over(alias, fitting), fitting)
+            else:
+                return None
+            self._views[node, source] = result
+        result = self._views[node, source]
+        return result if alias.index is None else stage.item(result, alias.index, alias.picker)
+
+    def _layout_over(self, alias: Alias, source: Value) -> Any:
+        """What the alias's node gives for a source that lies elsewhere in its storage than the traced one."""
+        assert alias.node is not None and alias.source is not None
+        traced = alias.source.layout
+        shift = (source.info.offset - traced.offset) * traced.dtype.itemsize
+        own = alias.layout if alias.index is None else self.stage.scope.info(alias.node)
+        if same(shift, 0):
+            return own
+        return mapped(lambda each: each.at(each.size, each.stride, each.offset + shift // each.dtype.itemsize), own)

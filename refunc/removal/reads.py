@@ -1,0 +1,99 @@
+"""Giving a node that only reads the cheapest values that it cannot tell from eager's."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from refunc.aliasing import stride_readers as strides
+from refunc.aliasing.storage import Alias
+from refunc.ir import emit
+from refunc.ir.draft import Value
+from refunc.ir.layout import Layout, leaves, same_shape
+from refunc.ir.scope import Scope
+from refunc.removal.contents import Memory
+from refunc.removal.environment import State
+from refunc.removal.plan import Visit
+
+
+def read(state: State, visit: Visit) -> None:
+    node, stage = visit.node, state.stage
+    if all(map(state.untouched, visit.operands.values())):
+        for each in visit.operands:
+            stage.unchanged(each)
+        return
+    values = _arguments(state, visit)
+    if node in stage.needs_grad and state.written_inputs:
+        for each, value in values.items():
+            if type(value) is Value and value.node is not each and value.info.is_dense:
+                values[each] = state.safe_to_save(value)
+    stage.rewire(node, *map_arg((node.args, node.kwargs), lambda each: values.get(each, each)))
+    for alias in leaves(visit.results, Alias):
+        if alias.node is node and alias.parent is not None and alias.storage in state.memories:
+            _keep_view(state, visit, alias, values)
+
+
+def _keep_view(state: State, visit: Visit, alias: Alias, arguments: dict[Node, Any]) -> None:
+    """A view that stays where it is holds the right contents until the next write."""
+    storage = alias.storage
+    viewed = [arguments[each] for each, bound in visit.operands.items() if getattr(bound, "storage", None) is storage]
+    if len(viewed) == 1 and all(root is alias or root.node is not visit.node for root in storage.roots):
+        value = state.stage.existing(visit.node)
+        if alias.index is not None:
+            value = state.stage.item(value, alias.index, alias.picker)
+        value.base = viewed[0].owner
+        state.memories[storage].assume(alias, value)
+
+
+def _arguments(state: State, visit: Visit) -> dict[Node, Any]:
+    node, packet = visit.node, strides.packet_of(visit.node)
+
+    def each_by(how: Any) -> dict[Node, Any]:
+        return {each: state.value(each, bound, how) for each, bound in visit.operands.items()}
+
+    if packet in strides.STORAGE_READERS:
+        return each_by(functools.partial(Memory.read_exactly, with_storage=True))
+    if packet in strides.SHAPE_READERS and len(visit.operands) == 1 and node.args[0] in visit.operands:
+        return each_by(_read_shape)
+    if packet is None:
+        return each_by(Memory.read_with_strides)
+    values = each_by(Memory.read)
+    changed = {each: value for each, value in values.items() if not _fits(value, visit.operands[each])}
+    return values if not changed or _tolerates(state.scope, node, changed) else each_by(_read_for_kernel)
+
+
+def _tolerates(scope: Scope, node: Node, changed: dict[Node, Any]) -> bool:
+    if any(type(value) is not Value for value in changed.values()):
+        return False
+    options = {each: strides.candidates(value.info, value.unsure) for each, value in changed.items()}
+    turns = range(max(map(len, options.values())))
+    return all(strides.tolerates(scope, node, {n: o[i % len(o)] for n, o in options.items()}) for i in turns)
+
+
+def _fits(value: Any, binding: Any) -> bool:
+    if type(binding) is not Alias:
+        return all(map(_fits, leaves(value, Value), leaves(binding, Alias))) if isinstance(value, list) else True
+    info: Layout = value.info
+    wanted = binding.layout
+    return not value.unsure and (
+        info is wanted or (info.bits == wanted.bits and same_shape(info.stride, wanted.stride))
+    )
+
+
+def _read_shape(memory: Memory, alias: Alias) -> Value:
+    if alias.parent is not None and not memory.root.edits and _fits(value := memory.read(alias), alias):
+        return value
+    value = memory.template(alias)
+    return value if emit.has_strides(value, alias.layout) else memory.read_exactly(alias)
+
+
+def _read_for_kernel(memory: Memory, alias: Alias) -> Value:
+    value = memory.read(alias)
+    if not emit.has_strides(value, alias.layout):
+        return memory.read_exactly(alias)
+    # The strides of short dimensions decide whether a tensor counts as channels-last.
+    ambiguous = alias.layout.rank in (4, 5) and alias.layout.is_dense and not _fits(value, alias)
+    return emit.copy(memory.stage, value, alias.layout) if ambiguous else value

@@ -1,0 +1,61 @@
+"""The layout that a kernel gives an `out` tensor of the wrong size."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch.fx import Node
+
+from refunc._torch import OpOverload
+from refunc.aliasing import stride_readers as strides
+from refunc.aliasing.storage import Alias
+from refunc.ir.draft import Stage, Value
+from refunc.ir.layout import Layout, leaves, mapped, same_shape
+from refunc.ops import effects
+from refunc.ops import functional_forms as outplace
+
+# Most kernels give it the strides of a new result. These resize it, and then copy their result in.
+# They are listed by name, because not every version of torch has them all.
+_ALWAYS_CONTIGUOUS = {"cholesky", "cholesky_solve", "_fft_c2c", "_fft_c2r", "_fft_r2c"}
+_CONTIGUOUS_UNLESS_EMPTY = {"cholesky_inverse", "linalg_eig", "linalg_householder_product", "ormqr", "geqrf"}
+
+
+def _aten_name(node: Node) -> str:
+    return getattr(strides.packet_of(node), "__name__", "")
+
+
+def copies_result_in(node: Node) -> bool:
+    return _aten_name(node) in _ALWAYS_CONTIGUOUS or _aten_name(node).startswith("fft_")
+
+
+def resized_outs(stage: Stage, node: Node, op: OpOverload, operands: Mapping[Node, Any]) -> dict[Node, Layout]:
+    """The `out` arguments that the call resizes. Its twin is asked, as some fake kernels do not resize."""
+
+    def current(leaf: Any) -> Any:
+        if not isinstance(leaf, Node):
+            return leaf
+        return Value(operands[leaf].layout, stage.start) if type(operands.get(leaf)) is Alias else stage.existing(leaf)
+
+    spec = effects.signature(op)
+    if op.namespace != "aten":
+        return {}
+    named = effects.by_name(op, node.args, node.kwargs)
+    stage.at(node)
+    try:
+        written = outplace.compute(stage, op, mapped(current, named)).written
+    except Exception:
+        return {}  # The rewrite meets the same failure, and reports it.
+    traced = (
+        dict(zip(spec.returns, leaves(stage.scope.info(node), Layout))) if node.meta.get("unbacked_bindings") else {}
+    )
+    resized = {}
+    for name in spec.outs:
+        for target, value in zip(leaves(named[name], Node), leaves(written[name], Value)):
+            old, new = operands[target].layout, value.info
+            # A size that depends on the data keeps the symbol that the rest of the graph knows it by.
+            size = traced.get(name, new).size
+            if not same_shape(old.size, size) and not (spec.hidden and new.empty):
+                copied_in = copies_result_in(node) or (_aten_name(node) in _CONTIGUOUS_UNLESS_EMPTY and not old.empty)
+                resized[target] = old.fresh(size) if copied_in else old.fresh(size).packed(new.order)
+    return resized

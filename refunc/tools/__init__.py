@@ -1,0 +1,1 @@
+"""For people: the analysis, the report and the command line."""

@@ -1,0 +1,179 @@
+"""The command line and its report."""
+
+import html.parser
+import json
+import os
+import pty
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import torch
+from cases import field, workloads
+from oracle import assert_no_writes, module
+
+import refunc
+from refunc.tools.cli import main
+
+
+def forward(self, x):
+    y = x + 1
+    y[0].mul_(len("<script>alert(1)</script>"))
+    self.total.add_(y.sum())
+    return y
+
+
+def build():
+    return module(forward, {"total": torch.zeros(())})
+
+
+def save(program, path):
+    with path.open("wb") as file:
+        torch.export.save(program, file)
+    return path
+
+
+def load(path):
+    with path.open("rb") as file:
+        return torch.export.load(file)
+
+
+@pytest.fixture
+def model(tmp_path):
+    return save(torch.export.export(build(), (torch.ones(2, 3),)), tmp_path / "mein Modell größer.pt2")
+
+
+def run(*argv):
+    return main([str(each) for each in argv])
+
+
+def test_check_lists_writes_with_source_lines(model, capsys):
+    assert run("check", model) == 1
+    assert "self.total.add_(y.sum())" in capsys.readouterr().out
+    assert run("check", model, "--json") == 1
+    first, _ = json.loads(capsys.readouterr().out)["writes"]
+    assert (first["op"], first["storage"], first["path"], first["source"]["function"]) == (
+        "aten.mul_.Tensor",
+        "add",
+        ["select"],
+        "forward",
+    )
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_fix(model, in_place, capsys):
+    output = model if in_place else model.with_name("ohne Schreiben ü.pt2")
+    assert run("fix", model, "-o", output) == 0
+    assert "equals the original" in capsys.readouterr().out
+    assert set(model.parent.iterdir()) == {model, output}
+    assert run("check", output) == 0
+    assert_no_writes(load(output))
+    assert load(output).state_dict["total"] == 0
+    refunc.compare(build(), load(output), (torch.randn(2, 3),))
+
+
+def foreign_zip(path):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("notes.txt", "hello")
+
+
+BAD_FILES = {
+    "No such file": lambda path: path.unlink(),
+    "empty": lambda path: path.write_bytes(b""),
+    "cut short": lambda path: path.write_bytes(path.read_bytes()[:900]),
+    "not a .pt2 archive": lambda path: path.write_text("hello"),
+    "a zip file, but": foreign_zip,
+    "torch.save checkpoint": lambda path: torch.save(build().state_dict(), path),
+}
+
+
+def assert_one_line(capsys, cause):
+    out, err = capsys.readouterr()
+    assert not out and len(err.splitlines()) == 1 and cause in err
+
+
+@pytest.mark.parametrize("cause", BAD_FILES)
+@pytest.mark.parametrize("command", ["check", "fix", "explain"])
+def test_bad_file(model, cause, command, capsys):
+    BAD_FILES[cause](model)
+    assert run(command, model, *(["-o", model.with_name("out")] if command != "check" else [])) == 2
+    assert_one_line(capsys, cause)
+    assert set(model.parent.iterdir()) <= {model}
+
+
+@pytest.mark.parametrize("command", ["fix", "explain"])
+@pytest.mark.parametrize("output", ["missing/out", ".", "mein Modell größer.pt2/out"])
+def test_unwritable_output(model, command, output, capsys):
+    assert run(command, model, "-o", model.parent / output) == 2
+    assert_one_line(capsys, "cannot write")
+    assert list(model.parent.iterdir()) == [model]
+
+
+def test_refusal_keeps_the_old_output(tmp_path, capsys):
+    overlapping = module(lambda self, x: x.clone().unfold(0, 2, 1).add_(1))
+    path = save(torch.export.export(overlapping, (torch.ones(3),)), tmp_path / "a.pt2")
+    before = path.read_bytes()
+    assert run("fix", path, "-o", path) == 2
+    assert_one_line(capsys, "overlap")
+    assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+    assert run("explain", path, "-o", tmp_path / "a.html") == 0
+    assert "cannot rewrite" in (tmp_path / "a.html").read_text()
+
+
+def command_line(*argv, **options):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.run(
+        [sys.executable, "-m", "refunc", *map(str, argv)], text=True, env=environment, stdout=subprocess.PIPE, **options
+    )
+
+
+def test_unknown_custom_op(tmp_path):
+    case = field.CASES["custom_op_on_view"]()
+    path = save(torch.export.export(case.module, case.args), tmp_path / "a.pt2")
+    failed = command_line("check", path, stderr=subprocess.PIPE)
+    assert failed.returncode == 2 and len(failed.stderr.splitlines()) == 1
+    assert "unknown op refunc_tests.scale_" in failed.stderr
+    terminal, child = pty.openpty()
+    assert command_line("check", path, "--import", "cases.field", stderr=child).returncode == 1
+    assert b"loading..." in os.read(terminal, 4096)
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append(tag)
+        assert not {"src", "href"} & dict(attrs).keys()
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_report_is_offline_and_shows_markup_as_text(model):
+    assert run("explain", model, "-o", model.with_name("report.html")) == 0
+    page = Page(model.with_name("report.html").read_text(encoding="utf-8"))
+    assert page.tags.count("svg") == 4 and "script" not in page.tags
+    assert "<script>alert(1)</script>" in page.text and "1 copy added, 24 bytes" in page.text
+
+
+def test_report_draws_repeated_layers_once():
+    pages = [Page(refunc.analyze(workloads.llama(layers)[0])._repr_html_()) for layers in (1, 3)]
+    assert pages[0].tags.count("svg") == pages[1].tags.count("svg") == 4
+
+
+def test_help_warns_about_untrusted_files(capsys):
+    for argv in ([], ["check"], ["fix"], ["explain"]):
+        with pytest.raises(SystemExit):
+            run(*argv, "--help")
+        assert "can run code" in " ".join(capsys.readouterr().out.split())
+
+
+def test_demo(capsys):
+    assert run("demo") == 0
+    out = capsys.readouterr().out
+    assert "entirely functional graph" in out and "aten.masked_fill.Scalar" in out
+    assert float(out.split("difference from eager:")[1]) < 1e-5
