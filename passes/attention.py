@@ -11,8 +11,9 @@ from torch.fx import Node
 from torch.fx.passes.infra.pass_base import PassResult
 
 from refunc import _torch
-from refunc.decompose.engine import Lowering
-from refunc.ir.layout import same
+from refunc.decompose.engine import Engine
+from refunc.decompose.policy import Composites, Policy
+from refunc.ir.sizes import same
 
 from .base import GraphPass, on_copy
 
@@ -31,8 +32,8 @@ class DecomposeSDPA(GraphPass):
         self._table = _ENTRIES | ({} if allow_unsafe_view else {aten._unsafe_view.default: aten.view.default})
 
     def call(self, graph: Any) -> PassResult:
-        lowering = Lowering(self._table, only=_is_replaceable)
-        return on_copy(graph, lambda space: lowering.apply_table(space.with_values().scope()))
+        engine = Engine(Policy(self._table, Composites.OPENED, only=_is_replaceable))
+        return on_copy(graph, lambda space: engine.apply_table(space.with_values().scope()))
 
 
 def _is_replaceable(node: Node) -> bool:

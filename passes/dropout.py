@@ -10,9 +10,8 @@ from torch.fx import Node
 from torch.fx.passes.infra.pass_base import PassResult
 
 from refunc import _torch
-from refunc.aliasing import links as sharing
-from refunc.aliasing import scan
-from refunc.aliasing import stride_readers as strides
+from refunc.aliasing import scan, stride_readers
+from refunc.aliasing.regions import aliases_of, inner_scopes
 from refunc.driver.workspace import Workspace
 from refunc.ir.commit import Renamed
 from refunc.ir.scope import Scope
@@ -101,23 +100,23 @@ def _came_from_dropout(node: Node) -> bool:
 
 def _remove_copies(scope: Scope, renamed: dict[str, str]) -> None:
     found = scan.suspects(scope.module)
-    for inner in sharing.inner_scopes(scope):
+    for inner in inner_scopes(scope):
         _remove_copies(inner, renamed)
 
-    def memories(nodes: Any) -> set[Hashable]:
-        return {memory for node in nodes for memory in sharing.possible_memories(scope, node)}
+    def allocations(nodes: Any) -> set[Hashable]:
+        return {allocation for node in nodes for allocation in aliases_of(scope).allocations(node)}
 
     # A final copy into an input comes after every read, so it matters only to what is returned.
     writes = set(found.writes + found.higher_order) - set(scan.write_backs(scope.module))
-    targets = [target for write in writes for target in scan.written(scope, write)]
+    targets = [target for write in writes for target in aliases_of(scope).written(write)]
     targets += [
         each
         for node in found.others
         if effects.looks_like_write(node) or effects.kind_of(node) is effects.Kind.UNKNOWN
         for each in node.all_input_nodes
     ]
-    written = memories(targets)
-    visible = memories([*scope.inputs, *scope.graph.output_node().all_input_nodes])
+    written = allocations(targets)
+    visible = allocations([*scope.inputs, *scope.graph.output_node().all_input_nodes])
     merged: dict[Hashable, set[Hashable]] = {}
     removals = []
     for node in filter(_is_dropout_copy, scope.graph.nodes):
@@ -125,13 +124,13 @@ def _remove_copies(scope: Scope, renamed: dict[str, str]) -> None:
         copies = (
             [user for user in node.users if user.args[1] == 0] if isinstance(scope.info(node), list | tuple) else [node]
         )
-        behind = set().union(*(merged.get(memory, {memory}) for memory in memories([source])))
-        escapes = any(sharing.escapes(scope, each) for each in copies)
-        if written & (behind | memories(copies)) or (escapes and behind & visible):
+        behind = set().union(*(merged.get(allocation, {allocation}) for allocation in allocations([source])))
+        escapes = any(aliases_of(scope).escapes(each) for each in copies)
+        if written & (behind | allocations(copies)) or (escapes and behind & visible):
             continue
         if all(_strides_allow(scope, each, source) for each in copies):
             visible |= behind if escapes else set()
-            merged.update(dict.fromkeys(memories(copies), behind))
+            merged.update(dict.fromkeys(allocations(copies), behind))
             removals.append(node)
     for node in removals:
         for each in [*node.users] if isinstance(scope.info(node), list | tuple) else []:
@@ -142,5 +141,5 @@ def _remove_copies(scope: Scope, renamed: dict[str, str]) -> None:
 def _strides_allow(scope: Scope, copy: Node, source: Node) -> bool:
     actual, expected = scope.info(source), scope.info(copy)
     if actual.same_strides(expected) and actual.bits == expected.bits:
-        return not strides.has_storage_reader(scope, copy)
-    return all(strides.tolerates(scope, user, {copy: actual}) for user in copy.users)
+        return not stride_readers.has_storage_reader(scope, copy)
+    return all(stride_readers.tolerates(scope, user, {copy: actual}) for user in copy.users)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.fx.passes.infra.pass_base import PassResult
 
+from refunc.decompose.policy import Policy
 from refunc.decompose.table import Table, read_table
 from refunc.driver.run import is_plainly_functional, run_stage
 
@@ -21,7 +22,7 @@ class Decompose(GraphPass):
     def call(self, graph: Any) -> PassResult:
         if not self._table and is_plainly_functional(graph):
             return PassResult(graph, False)
-        result, modified = run_stage(graph, None, self._table)
+        result, modified = run_stage(graph, None, Policy(self._table))
         return PassResult(result if modified else graph, modified)
 
 

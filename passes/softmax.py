@@ -10,10 +10,11 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
 from refunc import _torch
-from refunc.decompose.engine import Lowering
+from refunc.decompose.engine import Engine
+from refunc.decompose.policy import Composites, Policy
 from refunc.driver.workspace import Workspace
 from refunc.ir.commit import Renamed
-from refunc.ir.layout import same_shape
+from refunc.ir.sizes import same_shape
 from refunc.ops import effects, subgraphs
 
 from .base import GraphPass, on_copy
@@ -36,7 +37,9 @@ def _plain(tensor: torch.Tensor, dim: int, dtype: torch.dtype | None = None) -> 
 
 
 def _replace(space: Workspace) -> Renamed:
-    renamed = Lowering({aten._safe_softmax.default: _plain}).apply_table(space.with_values().scope())
+    renamed = Engine(Policy({aten._safe_softmax.default: _plain}, Composites.OPENED)).apply_table(
+        space.with_values().scope()
+    )
     unguarded = [_remove_guards(module) for module in subgraphs.all_modules(space.module)]
     return unguarded[0] | (renamed or {}) if any(unguarded) else renamed
 

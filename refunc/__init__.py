@@ -13,7 +13,7 @@ from refunc import passes
 from refunc.driver.compare import compare
 from refunc.driver.run import functionalize
 from refunc.driver.verify import verify
-from refunc.errors import MismatchError, NotFunctionalError, RefuncError, UnsupportedWriteError
+from refunc.errors import MismatchError, NotFunctionalError, RefuncError, RefuncWarning, UnsupportedWriteError
 from refunc.frontends.aot import aot_export_module, backend
 from refunc.frontends.export import export
 from refunc.frontends.run_decompositions import run_decompositions
@@ -25,6 +25,7 @@ __all__ = [
     "MismatchError",
     "NotFunctionalError",
     "RefuncError",
+    "RefuncWarning",
     "UnsupportedWriteError",
     "analyze",
     "aot_export_module",

@@ -41,12 +41,20 @@ class PassError(RefuncError):
     """A pass in a pipeline failed."""
 
 
-class DecompositionCycleWarning(UserWarning):
+class RefuncWarning(UserWarning):
+    """The category of every warning that refunc gives."""
+
+
+class DecompositionCycleWarning(RefuncWarning):
     """A table leads from an op back to the same call, so the op was kept."""
 
 
 class Unsupported(Exception):
     """A reason to refuse, raised by code that does not know which node is to blame."""
+
+
+class FakeRunError(Exception):
+    """A call does not run on fake tensors. Its text is the type and first line of the cause."""
 
 
 class SourceLine(NamedTuple):

@@ -3,6 +3,7 @@
 import copy
 import io
 
+import pytest
 import torch
 from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -11,6 +12,7 @@ from torch.utils import _pytree as pytree
 import refunc
 
 aten = torch.ops.aten
+higher_order = torch.ops.higher_order
 
 
 def copies(tree):
@@ -158,3 +160,46 @@ def run_aot(graph, signature, model):
         return tuple(results[len(mutations) :])
 
     return call
+
+
+def check_export(forward, *calls, buffers=None, dynamic_shapes=None, lowered=True, **attributes):
+    """Every form of the result equals eager over these calls. Returns the first."""
+
+    def build():
+        return module(forward, copy.deepcopy(buffers), **copy.deepcopy(attributes))
+
+    def exported():
+        return torch.export.export(build(), copy.deepcopy(calls[0]), dynamic_shapes=dynamic_shapes)
+
+    forms = [refunc.functionalize(exported()), reloaded(refunc.functionalize(exported()))]
+    forms += [refunc.functionalize(exported()).run_decompositions()] if lowered else []
+    for form in forms:
+        assert_no_writes(form)
+        assert form.dialect == "ATEN"
+        assert_same_module(build(), form, *calls, *calls)
+    assert str(refunc.functionalize(forms[0]).graph) == str(forms[0].graph)
+    return forms[0]
+
+
+def assert_refused(graph, match, *args, **options):
+    top = getattr(graph, "graph_module", graph)
+    before = [(node, node.format_node(), dict(node.meta)) for node in top.graph.nodes]
+    state = torch.get_rng_state(), torch.is_grad_enabled()
+    with pytest.raises(refunc.RefuncError, match=match) as caught:
+        refunc.functionalize(graph, *args, inplace=True, **options)
+    assert [(node, node.format_node(), node.meta.keys()) for node in top.graph.nodes] == [
+        (n, t, m.keys()) for n, t, m in before
+    ]
+    assert torch.equal(torch.get_rng_state(), state[0]) and torch.is_grad_enabled() == state[1]
+    return str(caught.value)
+
+
+def on_copy(write):
+    """A program that applies `write` to a copy of its first input, and returns that copy."""
+
+    def program(x, *rest):
+        y = x.clone()
+        write(y, *rest)
+        return y
+
+    return program

@@ -11,10 +11,11 @@ from torch.fx import Node
 
 from refunc.errors import InputError, Unsupported
 from refunc.ir import overlap
-from refunc.ir.layout import Int, Layout, example, known
+from refunc.ir.layout import Layout
 from refunc.ir.scope import Scope, is_input
+from refunc.ir.sizes import Int, example, known
 from refunc.ops.step_search import steps_between
-from refunc.ops.view_rules import Anywhere, Detach, Step
+from refunc.ops.steps import Anywhere, Detach, Step
 
 aten = torch.ops.aten
 

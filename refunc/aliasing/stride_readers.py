@@ -10,8 +10,10 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from refunc import _torch
-from refunc.aliasing import links as sharing
-from refunc.ir.layout import Layout, leaves
+from refunc.aliasing.regions import aliases_of
+from refunc.errors import FakeRunError
+from refunc.ir.layout import Layout
+from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope
 from refunc.ops import effects
 
@@ -45,7 +47,7 @@ def tolerates(scope: Scope, node: Node, changed: Mapping[Node, Any]) -> bool:
     try:
         before = scope.fakes.infer(op, *scope.infos((node.args, node.kwargs)))
         after = scope.fakes.infer(op, *map_arg((node.args, node.kwargs), lambda n: changed.get(n) or scope.info(n)))
-    except Exception:
+    except FakeRunError:
         return False  # It rejects these strides.
     pairs = zip(leaves(before.result, Layout), leaves(after.result, Layout))
     return before.shares == after.shares and all(a.same_strides(b) and a.bits == b.bits for a, b in pairs)
@@ -53,7 +55,7 @@ def tolerates(scope: Scope, node: Node, changed: Mapping[Node, Any]) -> bool:
 
 def has_storage_reader(scope: Scope, node: Node) -> bool:
     """Whether some user of the node, or of a view of it, counts from the start of its storage."""
-    return any(packet_of(user) in STORAGE_READERS for user in sharing.users_through_views(scope, node))
+    return any(packet_of(user) in STORAGE_READERS for user in aliases_of(scope).users(node))
 
 
 def candidates(layout: Layout, unsure: bool) -> list[Layout]:

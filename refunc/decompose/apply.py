@@ -8,60 +8,61 @@ import torch
 from torch.fx import Node
 
 from refunc import _torch
-from refunc.aliasing import links as sharing
-from refunc.aliasing import scan
-from refunc.aliasing import stride_readers as strides
+from refunc.aliasing import links, scan, stride_readers
+from refunc.aliasing.regions import aliases_of, inner_scopes
 from refunc.decompose.fragments import Substitution
 from refunc.errors import blaming
 from refunc.ir import emit
 from refunc.ir.commit import Renamed
-from refunc.ir.draft import Value
-from refunc.ir.layout import Layout, leaves, mapped, same
+from refunc.ir.layout import Layout
+from refunc.ir.nested import leaves, mapped
 from refunc.ir.scope import Scope
+from refunc.ir.sizes import same
+from refunc.ir.value import Value
 from refunc.ops import effects
 
 if TYPE_CHECKING:
-    from refunc.decompose.engine import Lowering
+    from refunc.decompose.engine import Engine
 
 
-def decompose(lowering: Lowering, scope: Scope, *, loose_outputs: bool = False) -> Renamed:
+def decompose(engine: Engine, scope: Scope, *, loose_outputs: bool = False) -> Renamed:
     """With `loose_outputs`, the graph's outputs may take whatever strides the entries give."""
-    if not lowering.table:
+    if not engine.table:
         return None
-    inside = [decompose(lowering, inner) for inner in sharing.inner_scopes(scope)]
+    inside = [decompose(engine, inner) for inner in inner_scopes(scope)]
     sweep = Substitution(scope)
-    return sweep.run(lambda node: _decomposed(lowering, sweep, node, loose_outputs), inside)
+    return sweep.run(lambda node: _decomposed(engine, sweep, node, loose_outputs), inside)
 
 
-def _decomposed(lowering: Lowering, sweep: Substitution, node: Node, loose_outputs: bool) -> Any:
+def _decomposed(engine: Engine, sweep: Substitution, node: Node, loose_outputs: bool) -> Any:
     op, scope = _torch.aten_op(node.target), sweep.scope
-    if op not in lowering.table or effects.call_writes(op, node.args, node.kwargs) or not lowering.applies_to(node):
+    if op not in engine.table or effects.call_writes(op, node.args, node.kwargs) or not engine.applies_to(node):
         return NotImplemented
-    is_view = bool(sharing.sources(scope, node))
-    if is_view and sharing.escapes(scope, node) and _is_written_back(scope, node):
+    is_view = bool(aliases_of(scope).sources(node))
+    if is_view and aliases_of(scope).escapes(node) and _is_written_back(scope, node):
         return NotImplemented  # This output must stay a view, to see the final copy.
     (args, kwargs, _), inputs = sweep.call_of(node)
     with blaming(node):
-        fragment = lowering.fragment_for(scope, node, args, kwargs)
+        fragment = engine.fragment_for(scope, node, args, kwargs)
         if fragment is not None and _layout_matters(scope, node, fragment.result, loose_outputs):
-            fragment = lowering.fragment_for(scope, node, args, kwargs, like=scope.info(node))
+            fragment = engine.fragment_for(scope, node, args, kwargs, like=scope.info(node))
     if fragment is None:
         return NotImplemented
     result = sweep.inline(node, fragment, inputs)
     owners = {each.owner for each in inputs}
     borrowed = [each for each in leaves(result, Value) if each.owner in owners and isinstance(each.info, Layout)]
-    if is_view or not borrowed or not sharing.escapes(scope, node):
+    if is_view or not borrowed or not aliases_of(scope).escapes(node):
         return result
     # The op gave a new tensor, so an output must not come to alias the entry's argument.
     if op is torch.ops.aten.clone.default:
         return NotImplemented
-    return mapped(lambda each: emit.copy(sweep.stage, each, each.info.dense) if each in borrowed else each, result)
+    return mapped(lambda each: emit.copy(sweep.draft, each, each.info.dense) if each in borrowed else each, result)
 
 
 def _layout_matters(scope: Scope, node: Node, result: Any, loose_outputs: bool) -> bool:
     """Whether some user can tell the entry's layout from the op's."""
     if isinstance(result, list | tuple):
-        picks: list[Any] = [user for user in node.users if sharing.picks_result(scope, user)]
+        picks: list[Any] = [user for user in node.users if links.picked(scope, user)]
         if len(picks) < len(node.users):
             return True
         return any(_layout_matters(scope, each, result[each.args[1]], loose_outputs) for each in picks)
@@ -69,11 +70,13 @@ def _layout_matters(scope: Scope, node: Node, result: Any, loose_outputs: bool) 
     if not node.users or not isinstance(expected, Layout):
         return False
     if result.same_strides(expected):
-        return not same(result.offset, expected.offset) and strides.has_storage_reader(scope, node)
+        return not same(result.offset, expected.offset) and stride_readers.has_storage_reader(scope, node)
     users = (user for user in node.users if not (loose_outputs and user.op == "output"))
-    return not all(strides.tolerates(scope, user, {node: result}) for user in users)
+    return not all(stride_readers.tolerates(scope, user, {node: result}) for user in users)
 
 
 def _is_written_back(scope: Scope, node: Node) -> bool:
-    targets = {sharing.locate(scope, each.all_input_nodes[0]).memory for each in scan.write_backs(scope.module)}
-    return bool(targets) and any(sharing.locate(scope, each).memory in targets for each in sharing.sources(scope, node))
+    targets = {aliases_of(scope).locate(each.all_input_nodes[0]).allocation for each in scan.write_backs(scope.module)}
+    return bool(targets) and any(
+        aliases_of(scope).locate(each).allocation in targets for each in aliases_of(scope).sources(node)
+    )

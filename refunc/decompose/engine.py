@@ -7,58 +7,47 @@ functional and decomposed in turn.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch.fx import Node
 
 from refunc import _torch
 from refunc._torch import OpOverload
-from refunc.aliasing import links as sharing
+from refunc.aliasing import links
 from refunc.aliasing.storage import StaleValues
-from refunc.decompose import table as entries
+from refunc.decompose import table
 from refunc.decompose.apply import decompose
 from refunc.decompose.builder import FragmentCache
 from refunc.decompose.expand import expand
 from refunc.decompose.fragments import Fragment
 from refunc.decompose.guards import no_new_guards
-from refunc.decompose.table import Entry
-from refunc.errors import DecompositionError, RefuncError, Unsupported, brief
+from refunc.decompose.policy import Composites, Guards, Policy
+from refunc.errors import DecompositionError, FakeRunError, RefuncError, Unsupported
 from refunc.ir.commit import Renamed, composed
 from refunc.ir.fakes import Fakes
-from refunc.ir.layout import key_of, leaves
+from refunc.ir.layout import key_of
 from refunc.ir.modes import DEFAULT_MODE, Mode
+from refunc.ir.nested import leaves
 from refunc.ir.overlap import overlaps_itself
 from refunc.ir.scope import Scope
 from refunc.ops import effects, record
 from refunc.ops.propagate import refresh_values
-from refunc.removal.boundary import Exit
+from refunc.removal.exits import CopyBack, Discarded, Exit
 from refunc.removal.sweep import Report, remove_writes
 
 
-def _discard(written: list[Node]) -> list[Node]:
-    if any(node.op == "get_attr" for node in written):
-        raise Unsupported("It writes to a tensor from outside, which would be state of its own. Write to a clone.")
-    return []
-
-
-_ON_COPIES = Exit(returned=_discard, private_inputs=True)
-
-
-@dataclasses.dataclass
-class Lowering:
-    table: dict[OpOverload, Entry]
-    keep_composites: bool = False  # Whether an entry's `matmul` stays, or becomes `mm` and views.
-    look_inside: bool = False  # Whether to open a composite op that calls an op in the table.
-    live_trace: bool = False  # Whether a trace is under way, which records its own guards.
-    only: Callable[[Node], bool] = lambda node: True  # Which nodes of the caller's graph to decompose.
-    cache: FragmentCache = dataclasses.field(default_factory=FragmentCache)
+class Engine:
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self.table = policy, policy.table
+        self.keep_composites = policy.composites in (Composites.KEPT, Composites.SEARCHED)
+        self.look_inside = policy.composites is Composites.SEARCHED
+        self.cache = FragmentCache()
 
     def run(self, scope: Scope, exit: Exit, watched: Sequence[str] = (), *, loose_outputs: bool = False) -> Report:
         """Edit the graph, without generating code. A refusal may come after some edits."""
-        renamed = expand(self, scope, copies_back=exit.returned is None)
+        renamed = expand(self, scope, copies_back=isinstance(exit, CopyBack))
         watched = [(renamed or {}).get(name, name) for name in watched]
         try:
             report = remove_writes(scope.renewed(), exit, watched=watched)
@@ -75,19 +64,19 @@ class Lowering:
         return composed(opened, decompose(self, scope.renewed()))
 
     def applies_to(self, node: Node) -> bool:
-        return bool(self.cache.active) or self.only(node)
+        return bool(self.cache.active) or self.policy.only is None or self.policy.only(node)
 
     def guarded(self, fakes: Fakes) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self.live_trace else no_new_guards(fakes.shape_env)
+        return contextlib.nullcontext() if self.policy.guards is Guards.TRACER else no_new_guards(fakes.shape_env)
 
     def fragment_for(self, scope: Scope, node: Node, args: Any, kwargs: Any, like: Any = None) -> Fragment | None:
         """The entry for a node's op, checked on those results that the graph uses."""
         op: Any = _torch.aten_op(node.target)
         fragment = self.fragment(scope.fakes, op, args, kwargs, mode=scope.mode_at(node), like=like)
         if fragment is not None and "val" in node.meta:
-            picks = [user for user in node.users if sharing.picks_result(scope, user)]
+            picks = [user for user in node.users if links.picked(scope, user)]
             used = [user.args[1] for user in picks if user.users] if len(picks) == len(node.users) else None
-            entries.check(op, self.table[op], fragment, scope.info(node), used)
+            table.check(op, self.table[op], fragment, scope.info(node), used)
         return fragment
 
     def fragment(
@@ -108,27 +97,27 @@ class Lowering:
         entry = self.table[op]
         writes = effects.call_writes(op, args, kwargs)
         # Under autocast the entry sees what the kernel would: the op's own casts come first.
-        function = op if mode.casts(op) else entries.as_write(op, entry) if writes else entry
+        function = op if mode.casts(op) else table.as_write(op, entry) if writes else entry
         run = functools.partial(record.record, fakes, args=args, kwargs=kwargs, keep=self._keeps, mode=mode)
         try:
             with self.guarded(fakes):
                 recording = run(function)
                 # Writes to arguments are dropped below, but an expanded tensor cannot be written at all.
                 if not writes and any(map(overlaps_itself, recording.written_inputs())):
-                    recording = run(entries.on_dense_arguments(function))
+                    recording = run(table.on_dense_arguments(function))
             if recording.result is NotImplemented:
                 return None
             fragment = Fragment.of(recording, like)
             if writes:
                 expand(self, fragment.scope)
             else:
-                self.run(fragment.scope, _ON_COPIES, loose_outputs=like is None)
+                self.run(fragment.scope, Discarded(), loose_outputs=like is None)
         except DecompositionError:
             raise
         except (Unsupported, RefuncError) as reason:
-            raise entries.failure(op, entry, reason) from None
-        except Exception as error:
-            raise entries.failure(op, entry, f"It raised {brief(error)}") from error
+            raise table.failure(op, entry, reason) from None
+        except FakeRunError as error:
+            raise table.failure(op, entry, f"It raised {error}") from error.__cause__
         return fragment.renewed()
 
     def _keeps(self, composite: OpOverload) -> bool:

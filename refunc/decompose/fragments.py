@@ -13,13 +13,17 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from refunc import _torch
-from refunc.aliasing import links as sharing
+from refunc.aliasing.links import View
+from refunc.aliasing.regions import aliases_of
 from refunc.ir import emit
 from refunc.ir.commit import Renamed, commit
-from refunc.ir.draft import Stage, Value
-from refunc.ir.layout import SYMBOLIC, Layout, described, leaves, mapped, same, same_shape
+from refunc.ir.draft import Draft
+from refunc.ir.layout import Layout, described
+from refunc.ir.nested import leaves, mapped
 from refunc.ir.overlap import overlaps_itself
 from refunc.ir.scope import Scope
+from refunc.ir.sizes import SYMBOLIC, same, same_shape
+from refunc.ir.value import Value
 from refunc.ops import record
 from refunc.ops.record import VARIABLE, Recording
 
@@ -39,7 +43,7 @@ class Fragment:
     @classmethod
     def of(cls, recording: Recording, like: Any = None) -> Fragment:
         """The recorded calls as a graph, whose results get the layouts in `like`."""
-        stage = recording.stage
+        draft = recording.draft
         flat: list[Any] = []
 
         def slot(leaf: Any) -> Any:
@@ -48,10 +52,10 @@ class Fragment:
             flat.append(leaf)
             return _Output(len(flat) - 1)
 
-        shape = mapped(slot, _laid_out(stage, recording.result, like))
-        stage.rewire(stage.scope.graph.output_node(), (tuple(flat),), {})
-        commit(stage)
-        return cls(stage.scope.renewed(), shape)
+        shape = mapped(slot, _laid_out(draft, recording.result, like))
+        draft.rewire(draft.scope.graph.output_node(), (tuple(flat),), {})
+        commit(draft)
+        return cls(draft.scope.renewed(), shape)
 
     def renewed(self) -> Fragment:
         return Fragment(self.scope.renewed(), self.shape)
@@ -73,7 +77,7 @@ class Fragment:
         """Each node, the node that it is a view of, and whether it must run."""
         steps = []
         for node in self.scope.graph.nodes:
-            link = next(iter(leaves(sharing.links(self.scope, node), sharing.View)), None)
+            link = next(iter(leaves(aliases_of(self.scope).links(node), View)), None)
             op = _torch.aten_op(node.target)
             needed = (
                 record.must_run(op, node.args, node.kwargs)
@@ -83,23 +87,23 @@ class Fragment:
             steps.append((node, link and link.source, needed))
         return steps
 
-    def inline(self, stage: Stage, inputs: Sequence[Value]) -> Any:
+    def inline(self, draft: Draft, inputs: Sequence[Value]) -> Any:
         values = dict(zip(self.scope.graph.find_nodes(op="placeholder"), inputs))
         for node, viewed, needed in self._steps:
             args, kwargs = mapped(
                 lambda leaf: values[leaf] if isinstance(leaf, Node) else leaf, (node.args, node.kwargs)
             )
             if node.op == "get_attr":
-                values[node] = stage.attribute(self.scope.attribute(node), self.scope.info(node), "_constant")
+                values[node] = draft.attribute(self.scope.attribute(node), self.scope.info(node), "_constant")
             elif node.target is operator.getitem:
-                values[node] = stage.item(*args)
+                values[node] = draft.item(*args)
             elif node.op == "call_function":
-                values[node] = stage.call(
+                values[node] = draft.call(
                     node.target, args, kwargs, self.scope.info(node), values[viewed] if viewed else None
                 )
                 values[node].live = needed
                 if bindings := node.meta.get("unbacked_bindings"):
-                    stage.introduce(values[node], bindings)
+                    draft.introduce(values[node], bindings)
         return self._nested(args[0])
 
     def replay(self, inputs: Sequence[Any]) -> Any:
@@ -120,17 +124,17 @@ class Fragment:
         return self._nested(args[0])
 
 
-def _laid_out(stage: Stage, value: Any, wanted: Any) -> Any:
+def _laid_out(draft: Draft, value: Any, wanted: Any) -> Any:
     if isinstance(value, list | tuple) and isinstance(wanted, list | tuple) and len(value) == len(wanted):
-        return type(value)(_laid_out(stage, *pair) for pair in zip(value, wanted))
+        return type(value)(_laid_out(draft, *pair) for pair in zip(value, wanted))
     if type(value) is not Value or not isinstance(wanted, Layout) or wanted.opaque is not None:
         return value
     if not isinstance(value.info, Layout) or not same_shape(value.info.size, wanted.size):
         return value
     if not value.info.same_strides(wanted):
-        return emit.restride(stage, value, wanted.contiguous if overlaps_itself(wanted) else wanted.dense)
+        return emit.restride(draft, value, wanted.contiguous if overlaps_itself(wanted) else wanted.dense)
     misplaced = wanted.is_dense and same(wanted.offset, 0) and not same(value.info.offset, 0)
-    return emit.copy(stage, value, wanted) if misplaced else value
+    return emit.copy(draft, value, wanted) if misplaced else value
 
 
 def _constant(tensor: torch.Tensor) -> torch.Tensor:
@@ -150,24 +154,24 @@ class Substitution:
     """One sweep that replaces chosen nodes and rewires their users."""
 
     def __init__(self, scope: Scope) -> None:
-        self.scope, self.stage = scope, Stage(scope)
+        self.scope, self.draft = scope, Draft(scope)
         self.values: dict[Node, Any] = {}
 
     def run(self, replace: Callable[[Node], Any], inside: Sequence[Renamed]) -> Renamed:
         """`replace` gives a node's new result, or NotImplemented. `inside` is what became of the subgraphs."""
-        stage, values = self.stage, self.values
+        draft, values = self.draft, self.values
         for node in self.scope.position:
-            stage.at(node)
+            draft.at(node)
             if node.target is operator.getitem and isinstance(values.get(node.args[0]), list | tuple):  # type: ignore[arg-type]
                 result = values[node.args[0]][node.args[1]]  # type: ignore[index]
             else:
                 result = replace(node) if node.op.startswith("call") else NotImplemented
             if result is not NotImplemented:
                 values[node] = result
-                stage.replaced[node] = result if type(result) is Value else None
+                draft.replaced[node] = result if type(result) is Value else None
             elif values and any(each in values for each in node.all_input_nodes):
-                stage.rewire(node, *self.current((node.args, node.kwargs)))
-        return commit(stage) if values or any(each is not None for each in inside) else None
+                draft.rewire(node, *self.current((node.args, node.kwargs)))
+        return commit(draft) if values or any(each is not None for each in inside) else None
 
     def current(self, arguments: Any) -> Any:
         """The arguments, with the present value of each node."""
@@ -176,18 +180,18 @@ class Substitution:
     def _current(self, leaf: Any) -> Any:
         if not isinstance(leaf, Node):
             return leaf
-        return self.values[leaf] if leaf in self.values else self.stage.existing(leaf)
+        return self.values[leaf] if leaf in self.values else self.draft.existing(leaf)
 
     def call_of(self, node: Node) -> tuple[Any, list[Value]]:
         """The node's described (args, kwargs, module state), and the values of the variables in them."""
 
         def spread(leaf: Any) -> Any:
             if type(leaf) is Value and isinstance(leaf.info, list | tuple):
-                return [spread(self.stage.item(leaf, index)) for index in range(len(leaf.info))]
+                return [spread(self.draft.item(leaf, index)) for index in range(len(leaf.info))]
             return leaf
 
         state = described(record.module_state(self.scope, node))
-        fetched = {name: self.stage.fetch(f"{node.target}.{name}", info) for name, info in state.items()}
+        fetched = {name: self.draft.fetch(f"{node.target}.{name}", info) for name, info in state.items()}
         call = mapped(spread, (*self.current((node.args, node.kwargs)), fetched))
         inputs = [
             each for each in leaves(call, (Value, *SYMBOLIC)) if isinstance(getattr(each, "info", each), VARIABLE)
@@ -197,7 +201,7 @@ class Substitution:
     def inline(self, node: Node, fragment: Fragment, inputs: Sequence[Value]) -> Any:
         if node.meta.get("unbacked_bindings"):
             _adopt_symbols(fragment, self.scope.info(node), node.meta["unbacked_bindings"])
-        return fragment.inline(self.stage, inputs)
+        return fragment.inline(self.draft, inputs)
 
 
 def _adopt_symbols(fragment: Fragment, expected: Any, symbols: Container[Any]) -> None:

@@ -12,8 +12,10 @@ from refunc._torch import OpOverload
 from refunc.decompose.fragments import Fragment
 from refunc.errors import DecompositionError, InputError, Unsupported
 from refunc.ir.fakes import share_storage
-from refunc.ir.layout import Layout, described, layout_of, leaves, mapped, same_shape
+from refunc.ir.layout import Layout, described, layout_of
+from refunc.ir.nested import leaves, mapped
 from refunc.ir.overlap import overlaps_itself
+from refunc.ir.sizes import same_shape
 from refunc.ops import effects
 
 Entry = Callable[..., Any]

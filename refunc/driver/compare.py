@@ -12,8 +12,8 @@ from torch.export import ExportedProgram
 
 from refunc import _torch
 from refunc.errors import InputError, MismatchError, brief
-from refunc.frontends.assignment import state_of
 from refunc.ir.layout import layout_of
+from refunc.ir.modules import state_of
 
 # (rtol, atol): room for another order of rounding, as after a decomposition.
 _TOLERANCES = {

@@ -9,11 +9,13 @@ import torch
 from torch.fx import GraphModule, Node
 
 from refunc import _torch
-from refunc.decompose.engine import Lowering
+from refunc.decompose.engine import Engine
+from refunc.decompose.policy import Composites, Policy
 from refunc.decompose.table import read_table
 from refunc.ir.commit import Renamed
 from refunc.ir.fakes import Fakes
-from refunc.ir.layout import layout_of, leaves
+from refunc.ir.layout import layout_of
+from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope
 from refunc.ops import effects, subgraphs
 
@@ -36,7 +38,7 @@ def restore_dialect(scope: Scope) -> Renamed:
 
     defaults = read_table(torch.export.default_decompositions())
     table = {op: entry for op, entry in defaults.items() if torch.Tag.core not in op.tags}
-    renamed = Lowering(table, only=is_aten).apply_table(scope)
+    renamed = Engine(Policy(table, Composites.OPENED, only=is_aten)).apply_table(scope)
     for node in (node for each in subgraphs.all_modules(scope.module) for node in each.graph.nodes):
         op: Any = node.target
         if not is_aten(node) or effects.signature(op).written or not leaves(node.meta.get("val"), torch.Tensor):

@@ -26,7 +26,7 @@ from refunc.errors import InputError
 from refunc.ir.layout import layout_of
 from refunc.ir.scope import Placement, Scope
 from refunc.ops import effects, subgraphs
-from refunc.removal.boundary import Exit
+from refunc.removal.exits import AsMutations, Exit
 
 _MUTATIONS = {
     InputKind.PARAMETER: OutputKind.PARAMETER_MUTATION,
@@ -65,8 +65,8 @@ def exit_for(program: ExportedProgram, module: GraphModule) -> Exit:
     """Written inputs become outputs, unless the signature already gives them a last value."""
     specs = input_specs(program, module)
     declared = {(spec.kind, spec.target) for spec in program.graph_signature.output_specs}
-    return Exit(
-        returned=lambda written: [slot for slot in written if _mutation(specs[slot]) not in declared],
+    return AsMutations(
+        declared={slot for slot, spec in specs.items() if _mutation(spec) in declared},
         parameters={slot for slot, spec in specs.items() if spec.kind is InputKind.PARAMETER},
     )
 
@@ -172,11 +172,11 @@ def _ordered_outputs(program: ExportedProgram, module: GraphModule, mutated: Seq
 
 def _separate(scope: Scope, mutated: Mapping[Node, InputSpec], *stores: dict[str, Any]) -> None:
     """Give each written input a storage of its own: the graph keeps them in step, and torch rejects the sharing."""
-    memories = [placement.memory for placement in scope.inputs.values()]
-    if len(set(memories)) == len(memories):
+    allocations = [placement.allocation for placement in scope.inputs.values()]
+    if len(set(allocations)) == len(allocations):
         return
     for slot, spec in mutated.items():
-        if memories.count(scope.inputs[slot].memory) > 1:
+        if allocations.count(scope.inputs[slot].allocation) > 1:
             traced = slot.meta["val"]
             slot.meta["val"] = scope.fakes.tensor(layout_of(traced)).requires_grad_(traced.requires_grad)
             for store in stores:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import gc
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,19 +14,19 @@ from torch.fx import GraphModule
 from refunc import _torch
 from refunc.aliasing import scan
 from refunc.aliasing.storage import StaleValues
-from refunc.decompose.engine import Lowering
+from refunc.decompose.engine import Engine
+from refunc.decompose.policy import Composites, Policy
 from refunc.decompose.table import Table, read_table
-from refunc.driver import edge_dialect as edge
+from refunc.driver import edge_dialect
 from refunc.driver.workspace import Graph, Workspace, module_of
 from refunc.ir.modes import DEFAULT_MODE, Mode
 from refunc.ir.scope import Scope
-from refunc.ops import functional_forms as outplace
-from refunc.ops import propagate as values
-from refunc.removal.boundary import Exit
+from refunc.ops import functional_forms, propagate
+from refunc.removal.exits import CopyBack
 from refunc.removal.sweep import remove_writes
 
 
-class Outcome(NamedTuple):
+class StageResult(NamedTuple):
     graph: Any
     modified: bool
 
@@ -41,39 +42,40 @@ def functionalize(
     `example_inputs` is needed only where nodes have no `meta["val"]`. With `inplace=True` the graph
     given is edited and returned. A `RefuncError` leaves it as it was either way.
     """
-    return run_stage(graph, example_inputs, read_table(decompositions), inplace=inplace).graph
+    return run_stage(graph, example_inputs, Policy(read_table(decompositions)), inplace=inplace).graph
 
 
 def run_stage(
     graph: Any,
     example_inputs: Any,
-    table: dict[Any, Any],
+    policy: Policy,
     *,
     inplace: bool = False,
     mode: Mode = DEFAULT_MODE,
-    **options: Any,
-) -> Outcome:
-    """`functionalize`, which also says whether anything changed. `options` are those of `Lowering`."""
+) -> StageResult:
+    """`functionalize`, which also says whether anything changed."""
     module = module_of(graph)
     found = scan.suspects(module)
     is_program = isinstance(graph, ExportedProgram)
-    plain = not table and _is_plain(found)
+    plain = not policy.table and _is_plain(found)
     clean = plain and _only_write_backs(graph, found)
     direct = inplace and plain and not is_program and example_inputs is None
     if direct and clean:
-        return Outcome(graph, False)
+        return StageResult(graph, False)
     with _torch.isolated(), _collector_paused():
         if direct and _needs_no_preparation(module, found):
             with contextlib.suppress(StaleValues):  # They are worked out again on a copy, below.
-                remove_writes(Scope(module, mode=mode), Exit(), found)
+                remove_writes(Scope(module, mode=mode), CopyBack(), found)
                 module.recompile()
-                return Outcome(graph, True)
+                return StageResult(graph, True)
         space = Workspace(graph, example_inputs, mode)
         if clean:
-            return Outcome(space.result(functional=True, inplace=inplace), False)
-        options.setdefault("keep_composites", is_program or _is_high_level(module, table))
-        report = Lowering(table, **options).run(space.with_values().scope(), space.exit, space.watched)
-        return Outcome(
+            return StageResult(space.result(functional=True, inplace=inplace), False)
+        if policy.composites is Composites.AS_IN_GRAPH:
+            kept = is_program or _is_high_level(module, policy.table)
+            policy = dataclasses.replace(policy, composites=Composites.KEPT if kept else Composites.OPENED)
+        report = Engine(policy).run(space.with_values().scope(), space.exit, space.watched)
+        return StageResult(
             space.result(report.returned, report.renamed, functional=True, inplace=inplace), report.renamed is not None
         )
 
@@ -105,9 +107,13 @@ def _only_write_backs(graph: Any, found: scan.Suspects) -> bool:
 
 
 def _needs_no_preparation(module: GraphModule, found: scan.Suspects) -> bool:
-    """Whether one staged rewrite is all, so that no private copy is needed to keep a refusal harmless."""
+    """Whether one drafted rewrite is all, so that no private copy is needed to keep a refusal harmless."""
     ops: set[Any] = {_torch.aten_op(target) for target in {id(n.target): n.target for n in found.writes}.values()}
-    return not (any(map(outplace.needs_expansion, ops)) or values.lacks_values(module) or edge.is_edge(module))
+    return not (
+        any(map(functional_forms.needs_expansion, ops))
+        or propagate.lacks_values(module)
+        or edge_dialect.is_edge(module)
+    )
 
 
 def _is_high_level(module: GraphModule, table: dict[Any, Any]) -> bool:

@@ -9,16 +9,14 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from refunc import _torch
-from refunc.driver import edge_dialect as edge
-from refunc.driver import exported_program as program
+from refunc.driver import edge_dialect, examples, exported_program
 from refunc.errors import InputError
 from refunc.ir.commit import Renamed, composed
 from refunc.ir.modes import DEFAULT_MODE, Mode
 from refunc.ir.modules import copy_module, recompile_all, take_over
 from refunc.ir.scope import Scope
-from refunc.ops import propagate as values
-from refunc.ops import subgraphs
-from refunc.removal.boundary import Exit
+from refunc.ops import propagate, subgraphs
+from refunc.removal.exits import CopyBack, Exit
 
 Graph = TypeVar("Graph", GraphModule, ExportedProgram)
 
@@ -40,17 +38,17 @@ class Workspace:
         self.program = graph if isinstance(graph, ExportedProgram) else None
         self.module = copy_module(module_of(graph))
         if self.program is not None:
-            self._given = program.user_examples(graph, self.module, example_inputs)
-            self._examples = program.state_examples(graph, self.module) | self._given
+            self._given = exported_program.user_examples(graph, self.module, example_inputs)
+            self._examples = exported_program.state_examples(graph, self.module) | self._given
         else:
-            self._given = {} if example_inputs is None else values.bind_inputs(self.module, example_inputs)
+            self._given = {} if example_inputs is None else examples.bind_inputs(self.module, example_inputs)
             self._examples = self._given
         if example_inputs is None:
             self._given = {}
-        values.check_fit(self._given)
+        examples.check_fit(self._given)
         self._mode = mode
-        self._is_edge = edge.is_edge(self.module)
-        self._fakes = values.fakes_for(self.module, self._given)
+        self._is_edge = edge_dialect.is_edge(self.module)
+        self._fakes = examples.fakes_for(self.module, self._given)
 
     def compiled(self) -> GraphModule:
         recompile_all(self.module)
@@ -63,28 +61,28 @@ class Workspace:
         self.module, self._is_edge = module, False
 
     def with_values(self) -> Workspace:
-        values.fill_values(Scope(self.module, self._fakes, self._mode), self._given)
+        propagate.fill_values(Scope(self.module, self._fakes, self._mode), self._given)
         return self
 
     def scope(self) -> Scope:
-        return Scope(self.module, self._fakes, self._mode, values.placements(self._examples))
+        return Scope(self.module, self._fakes, self._mode, examples.placements(self._examples))
 
     @property
     def exit(self) -> Exit:
-        return Exit() if self.program is None else program.exit_for(self.program, self.module)
+        return CopyBack() if self.program is None else exported_program.exit_for(self.program, self.module)
 
     @property
     def watched(self) -> list[str]:
-        return [] if self.program is None else program.watched_names(self.program)
+        return [] if self.program is None else exported_program.watched_names(self.program)
 
     def result(
         self, mutated: Sequence[Node] = (), renamed: Renamed = None, *, functional: bool = False, inplace: bool = False
     ) -> Any:
         if self._is_edge:
-            renamed = composed(renamed, edge.restore_dialect(self.scope()))
+            renamed = composed(renamed, edge_dialect.restore_dialect(self.scope()))
         _drop_unused_subgraphs(self.module, module_of(self.original))
         if self.program is not None:
-            built = program.rebuilt(self.program, self.scope(), mutated, renamed, functional=functional)
+            built = exported_program.rebuilt(self.program, self.scope(), mutated, renamed, functional=functional)
             if not inplace:
                 return built
             vars(self.program).update(vars(built))

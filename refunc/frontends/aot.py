@@ -13,15 +13,17 @@ from torch.fx import GraphModule
 
 from refunc import _torch
 from refunc.aliasing import scan
+from refunc.decompose.policy import Composites, Guards, Policy
 from refunc.decompose.table import Table, read_table
+from refunc.driver import examples
 from refunc.driver.run import functionalize, is_plainly_functional, run_stage
 from refunc.errors import InputError, UnsupportedWriteError
-from refunc.frontends import tracer_tables as tables
+from refunc.frontends import tracer_tables
 from refunc.frontends.capture import Prepared
-from refunc.ir.layout import layout_of, leaves
+from refunc.ir.layout import layout_of
 from refunc.ir.modes import Mode
-from refunc.ops import effects, subgraphs
-from refunc.ops import propagate as values
+from refunc.ir.nested import leaves
+from refunc.ops import effects, propagate, subgraphs
 
 
 def aot_export_module(
@@ -45,21 +47,21 @@ def aot_export_module(
     if isinstance(args, torch.Tensor) or not isinstance(args, Iterable):
         raise InputError(f"`args` is a tuple of arguments; got {type(args).__name__}")
     args = tuple(args)
-    early = tables.missed_by_tracers(decompositions, pre_dispatch=pre_dispatch)
-    options = {"look_inside": not pre_dispatch, "keep_composites": True}
+    early = tracer_tables.missed_by_tracers(decompositions, pre_dispatch=pre_dispatch)
+    policy = Policy(early, Composites.KEPT if pre_dispatch else Composites.SEARCHED)
     flat = _torch.pytree.tree_leaves((args, kwargs or {}))
     if isinstance(mod, GraphModule) and not kwargs and _traced_for(mod, args, dynamic_shapes):
         mode = Mode(grad=trace_joint or (pre_dispatch and torch.is_grad_enabled()))
         needs_stage = early or not is_plainly_functional(mod)
-        prepared = run_stage(mod, args, early, mode=mode, **options).graph if needs_stage else mod
+        prepared = run_stage(mod, args, policy, mode=mode).graph if needs_stage else mod
     else:
-        prepared = Prepared(mod, early, options, must_capture=pre_dispatch, joint=trace_joint)
+        prepared = Prepared(mod, policy, must_capture=pre_dispatch, joint=trace_joint)
         if dynamic_shapes is None and isinstance(mod, GraphModule) and _torch.active_fake_mode(flat) is None:
             dynamic_shapes = _is_dynamic(mod)
     return _stock_export(
         prepared,
         args,
-        decompositions=None if decompositions is None else tables.for_stock_tracer(decompositions),
+        decompositions=None if decompositions is None else tracer_tables.for_stock_tracer(decompositions),
         trace_joint=trace_joint,
         output_loss_index=output_loss_index,
         pre_dispatch=pre_dispatch,
@@ -87,10 +89,10 @@ def _is_dynamic(module: GraphModule) -> bool:
 
 def _traced_for(module: GraphModule, args: tuple[Any, ...], dynamic_shapes: bool | None) -> bool:
     """Whether the graph's fake values describe this call, so that it need not be traced again."""
-    if values.lacks_values(module) or (dynamic_shapes and not _is_dynamic(module)):
+    if propagate.lacks_values(module) or (dynamic_shapes and not _is_dynamic(module)):
         return False
     try:
-        values.check_fit(values.bind_inputs(module, args))
+        examples.check_fit(examples.bind_inputs(module, args))
     except InputError:
         return False
     return True
@@ -104,7 +106,7 @@ def backend(compiler: Callable[..., Any], *, decompositions: Table | None = None
     if not callable(compiler):
         raise InputError(f"`compiler` is a function of (gm, example_inputs); got {type(compiler).__name__}")
     read_table(decompositions)
-    early = tables.missed_by_tracers(decompositions)
+    early = tracer_tables.missed_by_tracers(decompositions)
 
     def compile_functional(module: GraphModule, example_inputs: Any) -> Any:
         return compiler(functionalize(module, inplace=True), example_inputs)
@@ -114,10 +116,10 @@ def backend(compiler: Callable[..., Any], *, decompositions: Table | None = None
             mode = Mode(grad=torch.is_grad_enabled())
             for device in ("cpu", "cuda"):
                 mode = mode.with_autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-            run_stage(
-                module, None, early, inplace=True, mode=mode, look_inside=True, keep_composites=True, live_trace=True
-            )
-        return _torch.aot_backend(compile_functional, tables.for_stock_tracer(decompositions))(module, example_inputs)
+            run_stage(module, None, Policy(early, Composites.SEARCHED, Guards.TRACER), inplace=True, mode=mode)
+        return _torch.aot_backend(compile_functional, tracer_tables.for_stock_tracer(decompositions))(
+            module, example_inputs
+        )
 
     return refunc_backend
 

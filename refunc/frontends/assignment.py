@@ -9,18 +9,8 @@ import torch
 
 from refunc.errors import UnsupportedWriteError
 from refunc.ir.fakes import share_storage
-from refunc.ir.layout import same_shape
-
-
-def state_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    return {
-        **dict(module.named_parameters(remove_duplicate=False)),
-        **dict(module.named_buffers(remove_duplicate=False)),
-    }
-
-
-def reassigned(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
-    return [name for name, tensor in before.items() if after.get(name) is not tensor]
+from refunc.ir.modules import reassigned
+from refunc.ir.sizes import same_shape
 
 
 def as_writes(before: Mapping[str, Any], after: Mapping[str, Any], outputs: list[Any]) -> list[Any]:

@@ -8,6 +8,7 @@ and that graph runs instead.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from typing import Any
 
 import torch
@@ -17,19 +18,21 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from refunc import _torch
 from refunc._torch import pytree
 from refunc.aliasing import scan
-from refunc.aliasing.regions import alias_graph
+from refunc.aliasing.regions import find_regions
 from refunc.aliasing.storage import Alias
+from refunc.decompose.policy import Guards, Policy
 from refunc.driver.run import run_stage
 from refunc.errors import RefuncError, refusal
-from refunc.frontends import tracer_tables as tables
-from refunc.frontends.assignment import as_writes, reassigned, state_of
+from refunc.frontends import tracer_tables
+from refunc.frontends.assignment import as_writes
 from refunc.frontends.dropout_fix import traced_truly
 from refunc.ir.fakes import Fakes, is_symbolic
 from refunc.ir.layout import described
 from refunc.ir.modes import Mode
+from refunc.ir.modules import reassigned, state_of
 from refunc.ir.scope import Placement, Scope
 from refunc.ops import effects
-from refunc.ops.view_rules import Permute, Reshape, Select, Slice
+from refunc.ops.steps import Permute, Reshape, Select, Slice
 from refunc.removal.plan import make_plan
 
 
@@ -38,24 +41,21 @@ class _MustCapture(BaseException):
 
 
 class Prepared(torch.nn.Module):
-    def __init__(
-        self, mod: torch.nn.Module, table: dict[Any, Any], options: dict[str, Any], *, must_capture: bool, joint: bool
-    ) -> None:
+    def __init__(self, mod: torch.nn.Module, policy: Policy, *, must_capture: bool, joint: bool) -> None:
         super().__init__()
         _torch.share_state(self, mod)
         # Held in a function, so that the model does not become a child with a prefix of its own.
-        self.__dict__["_runner"] = _Runner(mod, table, options, must_capture, joint)
+        self.__dict__["_runner"] = _Runner(mod, policy, must_capture, joint)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.__dict__["_runner"](args, kwargs)
 
 
 class _Runner:
-    def __init__(
-        self, mod: torch.nn.Module, table: dict[Any, Any], options: dict[str, Any], must_capture: bool, joint: bool
-    ) -> None:
-        self.mod, self.table, self.options, self.joint = mod, table, options, joint
-        self.entries = tables.functional_decompositions(table)
+    def __init__(self, mod: torch.nn.Module, policy: Policy, must_capture: bool, joint: bool) -> None:
+        self.mod, self.joint = mod, joint
+        self.policy = dataclasses.replace(policy, guards=Guards.TRACER)
+        self.entries = tracer_tables.functional_decompositions(policy.table)
         self.undecided = True
         self.must_capture = must_capture
         self.graph: GraphModule | None = None
@@ -124,7 +124,7 @@ class _Runner:
             if custom_backward:
                 _refuse_unless_plain(Scope(graph, fakes))
                 return None
-        return run_stage(graph, None, self.table, inplace=True, mode=mode, live_trace=True, **self.options).graph
+        return run_stage(graph, None, self.policy, inplace=True, mode=mode).graph
 
 
 class _Replay(Interpreter):
@@ -174,7 +174,7 @@ def _has_custom_backward(outputs: list[Any]) -> bool:
 
 def _refuse_unless_plain(scope: Scope) -> None:
     """Let through only the writes that torch's own functionalization gets right."""
-    plan = make_plan(scope, alias_graph(scope, scan.suspects(scope.module).writes))
+    plan = make_plan(scope, find_regions(scope, scan.suspects(scope.module).writes))
     for visit in plan.visits:
         op = _torch.aten_op(visit.node.target)
         plain_op = op is not None and not effects.is_random(op) and not effects.signature(op).outs

@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from refunc import _torch
 from refunc.errors import UnsupportedWriteError
-from refunc.frontends.assignment import reassigned
-from refunc.ir.layout import leaves
+from refunc.ir.modules import reassigned
+from refunc.ir.nested import leaves
 
 _MODULE_FIELDS = set(vars(torch.nn.Module()))
 

@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 from refunc.decompose.table import Table
 from refunc.driver.run import functionalize
 from refunc.errors import InputError
-from refunc.frontends import tracer_tables as tables
+from refunc.frontends import tracer_tables
 from refunc.ops import subgraphs
 
 aten = torch.ops.aten
@@ -29,10 +29,10 @@ def run_decompositions(
     """
     if not isinstance(program, ExportedProgram):
         raise InputError(f"expected an ExportedProgram; got {type(program).__name__}")
-    functional = functionalize(program, decompositions=tables.own_entries(decomp_table))
+    functional = functionalize(program, decompositions=tracer_tables.own_entries(decomp_table))
     _detach_no_grad_results(functional.graph_module)
     _keep_unread_draws(functional.graph_module, subgraphs.results_of(functional.graph_module), later_draws=False)
-    table = None if decomp_table is None else tables.for_stock_tracer(decomp_table)
+    table = None if decomp_table is None else tracer_tables.for_stock_tracer(decomp_table)
     return functional.run_decompositions(table, decompose_custom_triton_ops)
 
 

@@ -10,11 +10,15 @@ import torch
 
 from refunc import _torch
 from refunc._torch import OpOverload
-from refunc.decompose import table as entries
-from refunc.decompose.engine import Lowering
+from refunc.decompose import table
+from refunc.decompose.engine import Engine
+from refunc.decompose.policy import Composites, Guards, Policy
 from refunc.decompose.table import Entry, Table, read_table
+from refunc.errors import FakeRunError
 from refunc.ir.fakes import Fakes
-from refunc.ir.layout import SYMBOLIC, described, leaves
+from refunc.ir.layout import described
+from refunc.ir.nested import leaves
+from refunc.ir.sizes import SYMBOLIC
 from refunc.ops import effects
 
 
@@ -67,14 +71,15 @@ class _Recordings(threading.local):
         self._table = table
         self.replaying: set[OpOverload] = set()
         self._mode: Any = None
-        self._lowerings: dict[bool, tuple[Lowering, Fakes]] = {}
+        self._engines: dict[bool, tuple[Engine, Fakes]] = {}
 
-    def under(self, mode: Any, keep_composites: bool) -> tuple[Lowering, Fakes]:
+    def under(self, mode: Any, keep_composites: bool) -> tuple[Engine, Fakes]:
         if self._mode is not mode:
-            self._mode, self._lowerings = mode, {}
-        if keep_composites not in self._lowerings:
-            self._lowerings[keep_composites] = (Lowering(self._table, keep_composites, live_trace=True), Fakes(mode))
-        return self._lowerings[keep_composites]
+            self._mode, self._engines = mode, {}
+        if keep_composites not in self._engines:
+            composites = Composites.KEPT if keep_composites else Composites.OPENED
+            self._engines[keep_composites] = (Engine(Policy(self._table, composites, Guards.TRACER)), Fakes(mode))
+        return self._engines[keep_composites]
 
 
 class _FunctionalEntry:
@@ -102,12 +107,12 @@ class _FunctionalEntry:
             replaying.discard(self.op)
 
 
-def _repaired(lowering: Lowering, fakes: Fakes, op: OpOverload, args: Any, kwargs: Any) -> Any:
+def _repaired(engine: Engine, fakes: Fakes, op: OpOverload, args: Any, kwargs: Any) -> Any:
     expected = None
-    with contextlib.suppress(Exception):  # An op that is always decomposed needs no fake kernel.
+    with contextlib.suppress(FakeRunError):  # An op that is always decomposed needs no fake kernel.
         expected = fakes.infer(op, args, kwargs).result
     writes = effects.call_writes(op, args, kwargs)
-    fragment = lowering.fragment(fakes, op, args, kwargs, like=None if writes else expected)
+    fragment = engine.fragment(fakes, op, args, kwargs, like=None if writes else expected)
     if fragment is not None:  # Later results are often placeholders, even in torch's own entries.
-        entries.check(op, lowering.table[op], fragment, expected, used=[0])
+        table.check(op, engine.table[op], fragment, expected, used=[0])
     return fragment

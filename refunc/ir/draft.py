@@ -1,7 +1,7 @@
 """Edits to a graph, held aside until all of them are known to be possible.
 
-Staging a call costs little and changes nothing. `commit` builds only the calls that something
-needs, so callers stage freely and no dead node reaches the graph.
+Drafting a call costs little and changes nothing. `commit` builds only the calls that something
+needs, so callers draft freely and no dead node reaches the graph.
 """
 
 from __future__ import annotations
@@ -13,65 +13,25 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_aggregate
 
-from refunc.ir.layout import SYMBOLIC, Layout, leaves, mapped
+from refunc.ir.layout import Layout
+from refunc.ir.nested import leaves, mapped
 from refunc.ir.scope import Scope, is_input
+from refunc.ir.sizes import SYMBOLIC
 from refunc.ir.symbols import Symbols
+from refunc.ir.value import Argument, Value, swapped
 
 ATTRIBUTE = "get_attr"
 
 
-class Value:
-    """A node of the graph as it stands, or a call that may become one."""
-
-    __slots__ = (
-        "anchor", "args", "base", "bindings", "grad", "info", "inputs", "kwargs",
-        "live", "node", "origin", "reuses", "target", "unsure",
-    )  # fmt: skip
-
-    def __init__(self, info: Any, anchor: int, node: Node | None = None) -> None:
-        self.info = info  # A Layout for a tensor.
-        self.anchor = anchor  # It goes after the node at this position.
-        self.node = node
-        self.target: Any = None  # None for an existing node.
-        self.args: tuple[Any, ...] = ()
-        self.kwargs: dict[str, Any] = {}
-        self.inputs: list[Value] = []
-        self.base: Value | None = None  # The value whose storage it is a view of.
-        self.origin: Node | None = None  # The node whose provenance it takes.
-        self.reuses: Node | None = None  # The node to rewire, in place of making a new one.
-        self.bindings: Any = None  # The data-dependent symbols that it introduces.
-        self.live = False
-        self.grad = False  # Whether gradients may flow into it.
-        self.unsure = False  # Whether the real strides may differ from `info`.
-
-    @property
-    def owner(self) -> Value:
-        return self.base or self
-
-
 _INPUTS = (Value, *SYMBOLIC)
-
-
-def swapped(arguments: Any, field: str) -> Any:
-    """The arguments, with this field of each Value in its place."""
-    return (
-        map_aggregate(arguments, lambda leaf: getattr(leaf, field) if type(leaf) is Value else leaf)
-        if arguments
-        else arguments
-    )
-
-
-def infos(arguments: Any) -> Any:
-    return swapped(arguments, "info")
 
 
 def _has_floats(info: Any) -> bool:
     return any(each.dtype.is_floating_point or each.dtype.is_complex for each in leaves(info, Layout))
 
 
-class Stage:
+class Draft:
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self.fakes = scope.fakes
@@ -89,16 +49,17 @@ class Stage:
         self.start = next(i for node, i in scope.position.items() if not is_input(node)) - 1
         self.now = self.anchor = self.start  # How far the caller's sweep is, and where calls go.
         self._existing: dict[Node, Value] = {}
-        self._symbols = Symbols(self)
+        self._symbols = Symbols(self.fakes, self.call)
+        self._unindexed, self._indexed = iter(scope.position), 0
 
     def at(self, node: Node) -> None:
-        """Let the calls staged from now on go just before `node`, with its provenance."""
+        """Let the calls drafted from now on go just before `node`, with its provenance."""
         self.origin = node
         self.now = self.anchor = self.scope.position[node] - 1
 
     @contextlib.contextmanager
     def after(self, anchor: int, origin: Node | None = None) -> Iterator[None]:
-        """Stage calls at an earlier place, under its grad mode, so that any later reader can share them."""
+        """Draft calls at an earlier place, under its grad mode, so that any later reader can share them."""
         saved = self.anchor, self.origin
         self.anchor, self.origin = max(anchor, self.start), origin or self.origin
         try:
@@ -114,10 +75,10 @@ class Stage:
         return value
 
     def call(self, target: Any, args: Any, kwargs: Any, info: Any, view_of: Value | None = None) -> Value:
-        """Stage a call whose result is known. Arguments may hold Values and raw SymInts."""
+        """Draft a call whose result is known. Arguments may hold Values and raw SymInts."""
         inputs = leaves((*args, kwargs) if kwargs else args, _INPUTS)
         if set(map(type, inputs)) - {Value}:
-            args, kwargs = mapped(self._symbols.resolve, (args, kwargs))
+            args, kwargs = mapped(self._resolve, (args, kwargs))
             inputs = leaves((args, kwargs), Value)
         value = Value(info, self.anchor)
         value.target, value.args, value.kwargs, value.inputs = target, tuple(args), kwargs, inputs
@@ -135,15 +96,15 @@ class Stage:
         return value
 
     def infer(self, target: Any, *args: Any, **kwargs: Any) -> Value:
-        """Stage a call, and work out its result on fake tensors."""
-        result, shares = self.fakes.infer(target, infos(args), infos(kwargs))
+        """Draft a call, and work out its result on fake tensors."""
+        result, shares = self.fakes.infer(target, swapped(args, "info"), swapped(kwargs, "info"))
         view_of = None
         if shares is not None:
             view_of = [each for each in leaves((args, kwargs), Value) if type(each.info) is Layout][shares]
         return self.call(target, args, kwargs, result, view_of)
 
     def reuse(self, node: Node, args: Any, kwargs: Any, info: Any, view_of: Value | None = None) -> Value:
-        """Stage `node` itself with other arguments, which must all come before it."""
+        """Draft `node` itself with other arguments, which must all come before it."""
         with self.after(self.scope.position[node]):
             value = self.call(node.target, args, kwargs, info, view_of)
         value.reuses = node
@@ -179,7 +140,7 @@ class Stage:
         return self.existing(node)
 
     def attribute(self, content: Any, info: Any, stem: str) -> Value:
-        """Stage a new attribute of the module, such as a constant or a subgraph."""
+        """Draft a new attribute of the module, such as a constant or a subgraph."""
         key = ATTRIBUTE, id(content)
         if key not in self.memo:
             names = (f"{stem}_{i}" for i in range(len(self.attributes), 1 << 62))
@@ -194,7 +155,26 @@ class Stage:
     def introduce(self, value: Value, bindings: Any) -> None:
         """Note that `value` is where these data-dependent symbols come from."""
         value.bindings = bindings
-        self._symbols.offer(value)
+        self._offer(value)
 
     def rewire(self, node: Node, args: Any, kwargs: Any) -> None:
-        self.rewired[node] = mapped(self._symbols.resolve, (args, kwargs))
+        self.rewired[node] = mapped(self._resolve, (args, kwargs))
+
+    def _resolve(self, leaf: Argument) -> Argument:
+        """For a symbolic number, the value that computes it."""
+        if not isinstance(leaf, SYMBOLIC):
+            return leaf
+        while self._indexed <= self.now:
+            node = next(self._unindexed)
+            self._indexed += 1
+            if "val" in node.meta and node not in self.replaced and node not in self.spare:
+                self._offer(self.existing(node))
+        # A size is drafted as early as its sources allow, so that any later call can share it.
+        with self.after(self.start):
+            return self._symbols.build(leaf.node.expr)
+
+    def _offer(self, value: Value) -> None:
+        self._symbols.offer(value)
+        if isinstance(value.info, list | tuple) and value.bindings:
+            for index in range(len(value.info)):
+                self._offer(self.item(value, index))

@@ -1,4 +1,4 @@
-"""Small staged building blocks: views, casts and copies with a known layout.
+"""Small drafted building blocks: views, casts and copies with a known layout.
 
 Each is differentiable and in core ATen, and does nothing where nothing is needed.
 """
@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 
-from refunc.errors import Unsupported, brief
-from refunc.ir.draft import Stage, Value
-from refunc.ir.layout import Int, Layout, described, layout, same, same_shape
+from refunc.errors import FakeRunError, Unsupported
+from refunc.ir.draft import Draft
+from refunc.ir.layout import Layout, described, layout
 from refunc.ir.scope import Scope
+from refunc.ir.sizes import Int, same, same_shape
+from refunc.ir.value import Value
 
 aten = torch.ops.aten
 _CHANNELS_LAST = {4: (torch.channels_last, (0, 2, 3, 1)), 5: (torch.channels_last_3d, (0, 2, 3, 4, 1))}
@@ -30,33 +32,33 @@ def view_layout(scope: Scope, op: Any, parent: Layout, *args: Any) -> Layout | N
                 view.size, view.stride, view.offset, view.dtype, parent.device, view.conj, view.neg ^ parent.neg
             )
         return scope.fakes.infer(op, (parent, *args), {}).result
-    except (RuntimeError, ValueError):
+    except (RuntimeError, ValueError, FakeRunError):
         return None
 
 
-def view(stage: Stage, op: Any, value: Value, *args: Any, like: Layout | None = None) -> Value:
+def view(draft: Draft, op: Any, value: Value, *args: Any, like: Layout | None = None) -> Value:
     """A view that needs particular strides. The value is copied, as `like` if given, if it lacks them."""
     for wanted in (None, *([like.dense] if like else []), value.info.contiguous):
-        source = value if wanted is None else restride(stage, value, wanted)
-        result = None if source.unsure else view_layout(stage.scope, op, source.info, *args)
+        source = value if wanted is None else restride(draft, value, wanted)
+        result = None if source.unsure else view_layout(draft.scope, op, source.info, *args)
         if result is not None:
-            return stage.call(op, (source, *args), {}, result, source)
-    source = copy(stage, value, value.info.contiguous)  # Only its offset can still be in the way.
+            return draft.call(op, (source, *args), {}, result, source)
+    source = copy(draft, value, value.info.contiguous)  # Only its offset can still be in the way.
     try:
-        return stage.infer(op, source, *args)
-    except (RuntimeError, ValueError) as error:
-        raise Unsupported(f"A view of it cannot be rebuilt ({brief(error)}). Write to a clone.") from error
+        return draft.infer(op, source, *args)
+    except FakeRunError as error:
+        raise Unsupported(f"A view of it cannot be rebuilt ({error}). Write to a clone.") from error
 
 
-def reshape(stage: Stage, value: Value, size: Sequence[Int], like: Layout | None = None) -> Value:
+def reshape(draft: Draft, value: Value, size: Sequence[Int], like: Layout | None = None) -> Value:
     if same_shape(value.info.size, size):
         return value
     if value.target is aten.view.default and value.reuses is None:
-        return reshape(stage, value.args[0], size)
+        return reshape(draft, value.args[0], size)
     if value.info.is_contiguous and not value.unsure:
         result = value.info.at(size, value.info.fresh(size).stride, value.info.offset)
-        return stage.call(aten.view.default, (value, list(size)), {}, result, value)
-    return view(stage, aten.view.default, value, list(size), like=like)
+        return draft.call(aten.view.default, (value, list(size)), {}, result, value)
+    return view(draft, aten.view.default, value, list(size), like=like)
 
 
 def permuted(layout: Layout, dims: Sequence[int]) -> Layout:
@@ -67,12 +69,12 @@ def inverse_order(dims: Sequence[int]) -> list[int]:
     return sorted(range(len(dims)), key=dims.__getitem__)
 
 
-def permute(stage: Stage, value: Value, dims: Sequence[int]) -> Value:
+def permute(draft: Draft, value: Value, dims: Sequence[int]) -> Value:
     if value.target is aten.permute.default and value.reuses is None:
         value, dims = value.args[0], [value.args[1][d] for d in dims]
     if list(dims) == sorted(dims):
         return value
-    return stage.call(aten.permute.default, (value, list(dims)), {}, permuted(value.info, dims), value)
+    return draft.call(aten.permute.default, (value, list(dims)), {}, permuted(value.info, dims), value)
 
 
 def expanded(layout: Layout, size: Sequence[Int]) -> Layout:
@@ -81,13 +83,13 @@ def expanded(layout: Layout, size: Sequence[Int]) -> Layout:
     return layout.at(size, [0] * added + kept, layout.offset)
 
 
-def broadcast(stage: Stage, value: Value, size: Sequence[Int]) -> Value:
+def broadcast(draft: Draft, value: Value, size: Sequence[Int]) -> Value:
     if same_shape(value.info.size, size):
         return value
-    return stage.call(aten.expand.default, (value, list(size)), {}, expanded(value.info, size), value)
+    return draft.call(aten.expand.default, (value, list(size)), {}, expanded(value.info, size), value)
 
 
-def cast(stage: Stage, value: Value, like: Layout) -> Value:
+def cast(draft: Draft, value: Value, like: Layout) -> Value:
     """The value with the dtype and device of `like`."""
     info = value.info
     if info.dtype == like.dtype and info.device == like.device:
@@ -97,17 +99,17 @@ def cast(stage: Stage, value: Value, like: Layout) -> Value:
         options["device"] = like.device
     if like.is_contiguous and not info.is_contiguous:
         options["memory_format"] = torch.contiguous_format
-    result = stage.infer(aten._to_copy.default, value, **options)
+    result = draft.infer(aten._to_copy.default, value, **options)
     result.unsure = value.unsure and "memory_format" not in options
     return result
 
 
-def copy(stage: Stage, value: Value, wanted: Layout) -> Value:
+def copy(draft: Draft, value: Value, wanted: Layout) -> Value:
     """A fresh copy of the value, with the strides of the dense layout `wanted`."""
     info = value.info
     wanted = layout(wanted.size, wanted.stride, 0, info.dtype, info.device)
     if info.is_dense and info.stride is wanted.stride and not value.unsure:
-        return stage.call(aten.clone.default, (value,), {}, wanted)
+        return draft.call(aten.clone.default, (value,), {}, wanted)
     formats = [(torch.contiguous_format, wanted.contiguous)]
     if wanted.rank in _CHANNELS_LAST:
         name, order = _CHANNELS_LAST[wanted.rank]
@@ -116,9 +118,9 @@ def copy(stage: Stage, value: Value, wanted: Layout) -> Value:
     formats.sort(key=lambda each: not same_shape(each[1].stride, wanted.stride))
     for name, result in formats:
         if result.same_strides(wanted):
-            return stage.call(aten.clone.default, (value,), {"memory_format": name}, result)
-    ordered = permute(stage, value, wanted.order)
-    return permute(stage, copy(stage, ordered, ordered.info.contiguous), inverse_order(wanted.order))
+            return draft.call(aten.clone.default, (value,), {"memory_format": name}, result)
+    ordered = permute(draft, value, wanted.order)
+    return permute(draft, copy(draft, ordered, ordered.info.contiguous), inverse_order(wanted.order))
 
 
 def has_strides(value: Value, wanted: Layout) -> bool:
@@ -126,30 +128,30 @@ def has_strides(value: Value, wanted: Layout) -> bool:
     return info.bits == wanted.bits and info.same_strides(wanted) and not (value.unsure and info.long_dims)
 
 
-def restride(stage: Stage, value: Value, wanted: Layout) -> Value:
+def restride(draft: Draft, value: Value, wanted: Layout) -> Value:
     """The value with the strides of the dense layout `wanted`, copied only if they differ."""
     if has_strides(value, wanted):
         return value
     if wanted.conj or wanted.neg:
         flip = aten._conj.default if wanted.conj else aten._neg_view.default
         plain = layout(wanted.size, wanted.stride, 0, wanted.dtype, wanted.device, False, wanted.conj and wanted.neg)
-        return stage.infer(flip, restride(stage, stage.infer(flip, value), plain))
+        return draft.infer(flip, restride(draft, draft.infer(flip, value), plain))
     key = restride, value, wanted.dense
-    if key not in stage.memo:
-        with stage.after(value.anchor):
-            stage.memo[key] = copy(stage, value, wanted)
-    return stage.memo[key]
+    if key not in draft.memo:
+        with draft.after(value.anchor):
+            draft.memo[key] = copy(draft, value, wanted)
+    return draft.memo[key]
 
 
-def detach(stage: Stage, value: Value) -> Value:
-    return stage.call(aten.detach.default, (value,), {}, value.info, value)
+def detach(draft: Draft, value: Value) -> Value:
+    return draft.call(aten.detach.default, (value,), {}, value.info, value)
 
 
-def untracked(stage: Stage, old: Value, new: Value) -> Value:
+def untracked(draft: Draft, old: Value, new: Value) -> Value:
     """`new`, with the gradient of `old`: what eager makes of a write that autograd does not see."""
-    new = detach(stage, new) if new.grad else new
+    new = detach(draft, new) if new.grad else new
     if not old.grad:
         return new
-    zero = stage.infer(aten.sub.Tensor, detach(stage, old), old)
+    zero = draft.infer(aten.sub.Tensor, detach(draft, old), old)
     # Subtracting +0 keeps every bit of `new`; nan_to_num covers the infinities in `old`.
-    return stage.infer(aten.sub.Tensor, new, stage.infer(aten.nan_to_num.default, zero))
+    return draft.infer(aten.sub.Tensor, new, draft.infer(aten.nan_to_num.default, zero))

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from refunc import _torch
 from refunc._torch import FakeTensor, FakeTensorMode
-from refunc.ir.layout import SYMBOLIC, Layout, described, key_of, leaves, mapped
+from refunc.errors import FakeRunError, RefuncError, Unsupported, brief
+from refunc.ir.layout import Layout, described, key_of
+from refunc.ir.nested import leaves, mapped
+from refunc.ir.sizes import SYMBOLIC
 
 _META = torch.device("meta")
+_T = TypeVar("_T")
 
 
 class Inferred(NamedTuple):
@@ -67,6 +71,16 @@ class Fakes:
         with self.mode, _torch.python_dispatcher() if symbolic else contextlib.nullcontext():
             yield
 
+    def run(self, function: Callable[[], _T], *, symbolic: bool) -> _T:
+        """Call `function` on fake tensors. Whatever torch or the user's code raises becomes a `FakeRunError`."""
+        try:
+            with self.running(symbolic):
+                return function()
+        except (RefuncError, Unsupported, FakeRunError):
+            raise
+        except Exception as error:
+            raise FakeRunError(brief(error)) from error
+
     def infer(self, op: Any, args: Any, kwargs: Any) -> Inferred:
         """Run `op` on described arguments. Equal signatures cost one run."""
         key = op, key_of(args), key_of(kwargs) if kwargs else None
@@ -74,8 +88,8 @@ class Fakes:
         if known is None:
             symbolic = is_symbolic((args, kwargs))
             args, kwargs = self.materialize((args, kwargs))
-            with self.quietly(), self.running(symbolic):
-                result = op(*args, **kwargs)
+            with self.quietly():
+                result = self.run(lambda: op(*args, **kwargs), symbolic=symbolic)
             tensors = leaves((args, kwargs), torch.Tensor)
             shared = (i for i, tensor in enumerate(tensors) if share_storage(tensor, result))
             known = self.cache[key] = Inferred(described(result), next(shared, None))

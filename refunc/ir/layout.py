@@ -7,54 +7,13 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
-import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from refunc import _torch
-
-Int = Any  # An int or a torch.SymInt.
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_UNBACKED_STAND_IN = 7
-_NESTING = (list, tuple, dict, slice)
-
-
-def known(condition: Any) -> bool:
-    """Whether the condition holds at every size."""
-    return condition if type(condition) is bool else statically_known_true(condition)
-
-
-def same(a: Int, b: Int) -> bool:
-    if type(a) is int and type(b) is int:
-        return a == b
-    return _assuming_nonempty(a) == _assuming_nonempty(b) or known(a == b)
-
-
-def same_shape(a: Sequence[Int], b: Sequence[Int]) -> bool:
-    return a is b or (len(a) == len(b) and all(map(same, a, b)))
-
-
-def _assuming_nonempty(n: Int) -> Any:
-    """Strides are products of max(1, size), which differs from size only where they mean nothing."""
-    if type(n) is int:
-        return n
-    return n.node.expr.replace(
-        lambda e: type(e).__name__ == "Max" and len(e.args) == 2 and e.args[0] == 1, lambda e: e.args[1]
-    )
-
-
-def example(n: Int) -> int:
-    """The value of a size in the example inputs; data-dependent sizes get a stand-in."""
-    if type(n) is int:
-        return n
-    expr = n.node.expr.xreplace(_torch.example_values(n.node.shape_env))
-    return int(expr.xreplace(dict.fromkeys(expr.free_symbols, sympy.Integer(_UNBACKED_STAND_IN))))
-
-
-def simplified(n: Int) -> Int:
-    return int(n.node.expr) if isinstance(n, torch.SymInt) and n.node.expr.is_number else n
+from refunc.ir.nested import mapped
+from refunc.ir.sizes import SYMBOLIC, Int, Symbolic, example, same, same_shape, simplified
 
 
 def key_of(value: Any) -> Any:
@@ -194,6 +153,9 @@ class Layout:
         )
 
 
+# What a node or a call gives, with a Layout in place of each tensor. A module is a subgraph.
+Info: TypeAlias = "Layout | Symbolic | int | float | complex | torch.nn.Module | Sequence[Info] | None"
+
 _shared = functools.lru_cache(maxsize=1 << 14)(Layout)
 
 
@@ -221,36 +183,6 @@ def layout_of(tensor: torch.Tensor) -> Layout:
         return Layout(size, (0,) * len(size), 0, tensor.dtype, device, opaque=tensor)
     offset = tensor.storage_offset()
     return layout(tensor.shape, tensor.stride(), offset, tensor.dtype, device, tensor.is_conj(), tensor.is_neg())
-
-
-def mapped(function: Any, value: Any) -> Any:
-    """Apply `function` to the leaves of nested lists, tuples and dicts. Faster than a pytree."""
-    if not isinstance(value, _NESTING):
-        return function(value)
-    if isinstance(value, list):
-        return [mapped(function, item) for item in value]
-    if isinstance(value, tuple):
-        return tuple([mapped(function, item) for item in value])
-    if isinstance(value, dict):
-        return {name: mapped(function, item) for name, item in value.items()}
-    return slice(*mapped(function, (value.start, value.stop, value.step)))
-
-
-def leaves(value: Any, kind: Any) -> list[Any]:
-    """The leaves of one type in nested lists, tuples and dicts."""
-    if isinstance(value, kind):
-        return [value]
-    if not isinstance(value, _NESTING):
-        return []
-    if isinstance(value, slice):
-        value = value.start, value.stop, value.step
-    found = []
-    for item in value.values() if isinstance(value, dict) else value:
-        if isinstance(item, kind):
-            found.append(item)
-        elif isinstance(item, _NESTING):
-            found += leaves(item, kind)
-    return found
 
 
 def described(value: Any) -> Any:

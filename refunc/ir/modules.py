@@ -1,6 +1,9 @@
-"""Copies of graphs that share the weights."""
+"""Modules: their state, and copies that share the weights."""
 
 from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch.fx import GraphModule
@@ -10,7 +13,7 @@ from refunc import _torch
 
 def copy_module(module: GraphModule) -> GraphModule:
     """A copy whose graphs, at every depth, can be edited. Call `recompile_all` before running it."""
-    twin = _torch.twin_module(module, _torch.copy_graph(module.graph))
+    twin = _torch.module_around(module, _torch.copy_graph(module.graph))
     _copy_subgraphs(twin)
     return twin
 
@@ -21,7 +24,7 @@ def _copy_subgraphs(module: torch.nn.Module) -> None:
         if isinstance(child, GraphModule):
             children[name] = copy_module(child)
         elif child is not None and any(isinstance(each, GraphModule) for each in child.modules()):
-            children[name] = _torch.twin_container(child)
+            children[name] = _torch.container_copy(child)
             _copy_subgraphs(children[name])
 
 
@@ -35,3 +38,14 @@ def take_over(module: GraphModule, edited: GraphModule) -> None:
     """Make `module` what its edited copy has become."""
     vars(module).update(vars(edited))
     _torch.adopt_graph(module, edited.graph)
+
+
+def state_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {
+        **dict(module.named_parameters(remove_duplicate=False)),
+        **dict(module.named_buffers(remove_duplicate=False)),
+    }
+
+
+def reassigned(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    return [name for name, tensor in before.items() if after.get(name) is not tensor]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,14 +15,15 @@ from torch.fx.node import map_arg
 from refunc import _torch
 from refunc.errors import InputError
 from refunc.ir.fakes import Fakes
-from refunc.ir.layout import Layout, described, layout_of, leaves
+from refunc.ir.layout import Info, Layout, described, layout_of
 from refunc.ir.modes import DEFAULT_MODE, Mode, Modes
+from refunc.ir.nested import leaves
 
 
 class Placement(NamedTuple):
-    """Where an input lies. Inputs with equal `memory` share a storage."""
+    """Where an input lies. Inputs with equal `allocation` share a storage."""
 
-    memory: Hashable
+    allocation: Hashable
     layout: Layout
 
     @classmethod
@@ -41,12 +42,15 @@ class Scope:
         mode: Mode = DEFAULT_MODE,
         placements: Mapping[Node, Placement] | None = None,
         needs_grad: Iterable[Node] = (),
+        outer: Scope | None = None,
     ) -> None:
         self.module = module
         self.graph = module.graph
         self.fakes = fakes or Fakes(fake_mode_of(module))
         self.initial_mode = mode
         self.cache: dict[Hashable, Any] = {}
+        # What is known of subgraphs, shared by a graph and all those inside it.
+        self.nested_cache: dict[Hashable, Any] = {} if outer is None else outer.nested_cache
         self._placements = placements or {}
         self._needs_grad = set(needs_grad)
         self._infos: dict[Node, Any] = {}
@@ -75,6 +79,15 @@ class Scope:
         except KeyError:
             info = self._infos[node] = self._describe(node)
             return info
+
+    def layout(self, node: Node) -> Layout:
+        """For a node that is known to be a tensor."""
+        return self.info(node)
+
+    def parts(self, node: Node) -> Sequence[Info]:
+        """What each of the node's results is."""
+        info = self.info(node)
+        return info if isinstance(info, list | tuple) else [info]
 
     def infos(self, arguments: Any) -> Any:
         return map_arg(arguments, self.info)

@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import sympy
 import torch
 
 from refunc.errors import Unsupported
-from refunc.ir.layout import SYMBOLIC, Layout
-
-if TYPE_CHECKING:
-    from refunc.ir.draft import Stage, Value
+from refunc.ir.fakes import Fakes
+from refunc.ir.layout import Info, Layout
+from refunc.ir.sizes import SYMBOLIC
+from refunc.ir.value import Arguments, Keywords, Target, Value
 
 aten = torch.ops.aten
 
@@ -35,25 +36,12 @@ _OPERATORS: dict[str, Any] = {
 
 
 class Symbols:
-    def __init__(self, stage: Stage) -> None:
-        self._stage = stage
-        self._unindexed = iter(stage.scope.position)
-        self._indexed = 0
+    """`call` drafts a call from its target, arguments, keywords and result."""
+
+    def __init__(self, fakes: Fakes, call: Callable[[Target, Arguments, Keywords, Info], Value]) -> None:
+        self._fakes, self._call = fakes, call
         self._sources: dict[Any, tuple[Value, Any, tuple[int, ...], Any]] = {}
         self._built: dict[Any, Any] = {}
-
-    def resolve(self, leaf: Any) -> Any:
-        if not isinstance(leaf, SYMBOLIC):
-            return leaf
-        stage = self._stage
-        while self._indexed <= stage.now:
-            node = next(self._unindexed)
-            self._indexed += 1
-            if "val" in node.meta and node not in stage.replaced and node not in stage.spare:
-                self.offer(stage.existing(node))
-        # A size is staged as early as its sources allow, so that any later call can share it.
-        with stage.after(stage.start):
-            return self._build(leaf.node.expr)
 
     def offer(self, value: Value) -> None:
         """Remember each symbolic quantity that can be read off `value`."""
@@ -63,14 +51,11 @@ class Symbols:
             found += [(n, aten.sym_size.int, (dim,)) for dim, n in enumerate(info.size)]
             found += [(n, aten.sym_stride.int, (dim,)) for dim, n in enumerate(info.stride) if _is_symbol(n)]
             found += [(info.offset, aten.sym_storage_offset.default, ())] if _is_symbol(info.offset) else []
-        elif isinstance(info, list | tuple) and value.bindings:
-            for index in range(len(info)):
-                self.offer(self._stage.item(value, index))
         for number, reader, args in found:
             if isinstance(number, SYMBOLIC):
                 self._sources.setdefault(number.node.expr, (value, reader, args, number))
 
-    def _build(self, expr: Any) -> Any:
+    def build(self, expr: Any) -> Any:
         if expr in (sympy.true, sympy.false):
             return bool(expr)
         if expr.is_number:
@@ -81,7 +66,7 @@ class Symbols:
 
     def _read(self, expr: Any) -> Value:
         value, reader, args, number = self._sources[expr]
-        return value if reader is None else self._stage.call(reader, (value, *args), {}, number)
+        return value if reader is None else self._call(reader, (value, *args), {}, number)
 
     def _compute(self, expr: Any) -> Any:
         if expr.is_Symbol:
@@ -89,7 +74,7 @@ class Symbols:
         function = _OPERATORS.get(type(expr).__name__)
         if function is None:
             raise Unsupported(f"No graph op computes the size `{expr}`. Export that dimension as static.")
-        operands = [self._build(arg) for arg in expr.args]
+        operands = [self.build(arg) for arg in expr.args]
         if len(operands) == 1:
             return self._apply(function, *operands)
         return functools.reduce(functools.partial(self._apply, function), operands)
@@ -101,14 +86,14 @@ class Symbols:
                 shift, term = expr.as_coeff_Add()
                 scale, rest = term.as_coeff_Mul()
                 if rest == symbol and scale.is_Integer:
-                    shifted = self._apply(operator.sub, self._build(expr), int(shift))
+                    shifted = self._apply(operator.sub, self.build(expr), int(shift))
                     return self._apply(operator.floordiv, shifted, int(scale))
         raise Unsupported(f"No earlier node holds the size `{symbol}`. Export that dimension as static.")
 
     def _apply(self, function: Any, *operands: Any) -> Value:
-        with self._stage.fakes.quietly():
+        with self._fakes.quietly():
             info = function(*(getattr(operand, "info", operand) for operand in operands))
-        return self._stage.call(function, operands, {}, info)
+        return self._call(function, operands, {}, info)
 
 
 def _is_symbol(n: Any) -> bool:

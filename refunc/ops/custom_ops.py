@@ -6,29 +6,30 @@ import torch
 
 from refunc import _torch
 from refunc._torch import OpOverload
-from refunc.ir.draft import Stage, Value
+from refunc.ir.draft import Draft
+from refunc.ir.value import Value
 from refunc.ops import effects
-from refunc.ops.twins import Named, Outcome, unpacked
+from refunc.ops.twins import Form, Named, unpacked
 
 
-def by_wrapping(stage: Stage, op: OpOverload, named: Named) -> Outcome:
+def by_wrapping(draft: Draft, op: OpOverload, named: Named) -> Form:
     spec = effects.signature(op)
     read = {name: value for name, value in (dict(spec.defaults) | named).items() if name not in spec.written}
-    return (_with_new_outs if torch.Tag.out in op.tags else _on_copies)(stage, op, named, read)
+    return (_with_new_outs if torch.Tag.out in op.tags else _on_copies)(draft, op, named, read)
 
 
-def _with_new_outs(stage: Stage, op: OpOverload, named: Named, kwargs: Named) -> Outcome:
+def _with_new_outs(draft: Draft, op: OpOverload, named: Named, kwargs: Named) -> Form:
     """For an op that only fills its `out` arguments, the wrapper makes them itself."""
     spec = effects.signature(op)
     for name in spec.written:
         dense = named[name].info.dense
         kwargs |= {f"_{name}_{key}": getattr(dense, key) for key in ("size", "stride", "dtype", "device")}
-    call = stage.infer(_torch.auto_functionalizer(op), op, **kwargs)
-    values = [call] if len(spec.written) == 1 else unpacked(stage, call)
-    return Outcome(dict(zip(spec.written, values)), [None] * len(spec.returns))
+    call = draft.infer(_torch.auto_functionalizer(op), op, **kwargs)
+    values = [call] if len(spec.written) == 1 else unpacked(draft, call)
+    return Form(dict(zip(spec.written, values)), [None] * len(spec.returns))
 
 
-def _on_copies(stage: Stage, op: OpOverload, named: Named, kwargs: Named) -> Outcome:
+def _on_copies(draft: Draft, op: OpOverload, named: Named, kwargs: Named) -> Form:
     """The wrapper returns the op's results, then the new value of each base."""
     spec = effects.signature(op)
     lists = {argument.name for argument in _torch.schema(op).arguments if "List" in str(argument.type)}
@@ -47,12 +48,12 @@ def _on_copies(stage: Stage, op: OpOverload, named: Named, kwargs: Named) -> Out
                 place(f"_{name}_{index}", each)
         else:
             place(f"_{name}", target)
-    call = stage.infer(_torch.auto_functionalizer(op), op, **kwargs, _all_bases=bases)
+    call = draft.infer(_torch.auto_functionalizer(op), op, **kwargs, _all_bases=bases)
     call.live = True
-    updated = (stage.item(call, index) for index in range(len(call.info) - len(bases), len(call.info)))
+    updated = (draft.item(call, index) for index in range(len(call.info) - len(bases), len(call.info)))
     written = {
         name: [each and next(updated) for each in named[name]] if name in lists else next(updated)
         for name in spec.written
         if named.get(name) is not None
     }
-    return Outcome(written, [None if name else stage.item(call, i) for i, name in enumerate(spec.returns)])
+    return Form(written, [None if name else draft.item(call, i) for i, name in enumerate(spec.returns)])

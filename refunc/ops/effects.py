@@ -13,8 +13,9 @@ from torch.fx import GraphModule, Node
 
 from refunc import _torch
 from refunc._torch import OpOverload
-from refunc.ir.layout import leaves
+from refunc.errors import UnsupportedWriteError, refusal
 from refunc.ir.modes import SWITCHES
+from refunc.ir.nested import leaves
 from refunc.ir.scope import fetch
 
 aten = torch.ops.aten
@@ -195,3 +196,11 @@ def _module_looks_like_write(module: torch.nn.Module) -> bool:
         return any(kind_of(node) is not Kind.PURE and looks_like_write(node) for node in module.graph.nodes)
     tracking = module.training and getattr(module, "track_running_stats", False)
     return bool(tracking or getattr(module, "inplace", False) or getattr(module, "max_norm", None))
+
+
+def unknown_effects(node: Node) -> UnsupportedWriteError:
+    return refusal(
+        node,
+        "Its effects are unknown: refunc cannot see inside it, so it may write to its arguments or "
+        "return a view. Trace through it, or register it with torch.library.custom_op.",
+    )

@@ -16,11 +16,13 @@ from refunc import _torch
 from refunc._torch import OpOverload
 from refunc.errors import Unsupported
 from refunc.ir import emit
-from refunc.ir.draft import Stage, Value
-from refunc.ir.layout import Layout, same_shape
+from refunc.ir.draft import Draft
+from refunc.ir.layout import Layout
+from refunc.ir.sizes import same_shape
+from refunc.ir.value import Value
 from refunc.ops import effects
 from refunc.ops.custom_ops import by_wrapping
-from refunc.ops.twins import Named, Outcome, by_twin, twin_arguments, twin_of
+from refunc.ops.twins import Form, Named, by_twin, twin_arguments, twin_of
 
 aten = torch.ops.aten
 _FILLS = {aten.copy_, aten.fill_, aten.zero_, aten._foreach_zero_, aten._foreach_copy_, torch.ops.prims.copy_to}
@@ -28,13 +30,13 @@ _FILLS = {aten.copy_, aten.fill_, aten.zero_, aten._foreach_zero_, aten._foreach
 _STATEFUL = ("requires_grad_", "retain_grad", "set_data", "record_stream", "resize_storage_bytes_")
 
 
-Rule = Callable[[Stage, OpOverload, Named], Outcome]
+Rule = Callable[[Draft, OpOverload, Named], Form]
 _RULES: dict[Any, Rule] = {}
 
 
-def compute(stage: Stage, op: OpOverload, named: Named) -> Outcome:
-    """Stage the values that the call would leave behind."""
-    return _rule_for(op)(stage, op, named)
+def compute(draft: Draft, op: OpOverload, named: Named) -> Form:
+    """Draft the values that the call would leave behind."""
+    return _rule_for(op)(draft, op, named)
 
 
 @functools.cache
@@ -50,18 +52,18 @@ def _rule_for(op: OpOverload) -> Rule:
     return by_wrapping if _torch.auto_functionalizer(op) else _refuse
 
 
-def _by_writing_twin(stage: Stage, op: OpOverload, named: Named) -> Outcome:
+def _by_writing_twin(draft: Draft, op: OpOverload, named: Named) -> Form:
     """The twin of a batch norm's `out` overload may still update the statistics."""
     twin, outs = twin_of(op), effects.signature(op).outs
     assert twin is not None
     args, kwargs = twin_arguments(twin, named)
     if not effects.call_writes(twin.op, args, kwargs):
-        return by_twin(stage, op, named)
-    inner = compute(stage, twin.op, effects.by_name(twin.op, args, kwargs))
-    return Outcome(dict(zip(outs, inner.results)) | inner.written, [None] * len(outs))
+        return by_twin(draft, op, named)
+    inner = compute(draft, twin.op, effects.by_name(twin.op, args, kwargs))
+    return Form(dict(zip(outs, inner.results)) | inner.written, [None] * len(outs))
 
 
-def _refuse(stage: Stage, op: OpOverload, named: Named) -> Outcome:
+def _refuse(draft: Draft, op: OpOverload, named: Named) -> Form:
     raise Unsupported(f"{op} has no functional form. Give a decomposition for it in the table.")
 
 
@@ -94,105 +96,105 @@ def _form_of(*ops: Any) -> Callable[[Rule], Rule]:
     return register
 
 
-def _copied(stage: Stage, target: Value, source: Any) -> Value:
+def _copied(draft: Draft, target: Value, source: Any) -> Value:
     if type(source) is not Value or type(source.info) is not Layout:
-        return _filled(stage, target, source)
+        return _filled(draft, target, source)
     if source.info.opaque is not None:
         raise Unsupported("Its source is not a dense tensor. Convert it with to_dense() first.")
     if source.info.rank > target.info.rank:
-        source = emit.reshape(stage, source, source.info.size[source.info.rank - target.info.rank :])
-    return emit.broadcast(stage, emit.cast(stage, source, target.info), target.info.size)
+        source = emit.reshape(draft, source, source.info.size[source.info.rank - target.info.rank :])
+    return emit.broadcast(draft, emit.cast(draft, source, target.info), target.info.size)
 
 
-def _filled(stage: Stage, target: Value, number: Any) -> Value:
-    return stage.infer(aten.fill.Scalar, target, number)
+def _filled(draft: Draft, target: Value, number: Any) -> Value:
+    return draft.infer(aten.fill.Scalar, target, number)
 
 
 @_form_of(aten.copy_.default, torch.ops.prims.copy_to.default)
-def _copy(stage: Stage, op: OpOverload, named: Named) -> Outcome:
+def _copy(draft: Draft, op: OpOverload, named: Named) -> Form:
     target, source = effects.signature(op).names[:2]
-    return Outcome({target: _copied(stage, named[target], named[source])}, [None])
+    return Form({target: _copied(draft, named[target], named[source])}, [None])
 
 
 @_form_of(aten._foreach_copy_.default)
-def _copy_each(stage: Stage, op: OpOverload, named: Named) -> Outcome:
-    return Outcome({"self": [_copied(stage, *pair) for pair in zip(named["self"], named["src"])]}, [])
+def _copy_each(draft: Draft, op: OpOverload, named: Named) -> Form:
+    return Form({"self": [_copied(draft, *pair) for pair in zip(named["self"], named["src"])]}, [])
 
 
 @_form_of(aten.zero_.default)
-def _zero(stage: Stage, op: OpOverload, named: Named) -> Outcome:
-    return Outcome({"self": _filled(stage, named["self"], 0)}, [None])
+def _zero(draft: Draft, op: OpOverload, named: Named) -> Form:
+    return Form({"self": _filled(draft, named["self"], 0)}, [None])
 
 
 @_form_of(aten._foreach_zero_.default)
-def _zero_each(stage: Stage, op: OpOverload, named: Named) -> Outcome:
-    return Outcome({"self": [_filled(stage, target, 0) for target in named["self"]]}, [])
+def _zero_each(draft: Draft, op: OpOverload, named: Named) -> Form:
+    return Form({"self": [_filled(draft, target, 0) for target in named["self"]]}, [])
 
 
 @_form_of(
     aten.bernoulli_.float, aten.bernoulli.float_out, aten.rand.out, aten.rand.generator_out,
     aten.randint.out, aten.randint.low_out, aten.randint.generator_out, aten.randint.low_generator_out,
 )  # fmt: skip
-def _in_memory_order(stage: Stage, op: OpOverload, named: Named) -> Outcome:
+def _in_memory_order(draft: Draft, op: OpOverload, named: Named) -> Form:
     """The write draws in the target's memory order, but its twin always fills a contiguous tensor."""
     name = effects.signature(op).written[0]
     target = named[name].info
     fits = same_shape([getattr(n, "info", n) for n in named.get("size", target.size)], target.size)
     order = target.order if fits and (name == "self" or "size" in named) else range(target.rank)
-    ordered = named | {name: emit.permute(stage, named[name], order)}
+    ordered = named | {name: emit.permute(draft, named[name], order)}
     if fits and "size" in named:
         ordered["size"] = [named["size"][dim] for dim in order]
     if twin_of(op) is None:
-        return _refuse(stage, op, named)
-    value = by_twin(stage, op, ordered).written[name]
-    return Outcome({name: emit.permute(stage, value, emit.inverse_order(order)) if fits else value}, [None])
+        return _refuse(draft, op, named)
+    value = by_twin(draft, op, ordered).written[name]
+    return Form({name: emit.permute(draft, value, emit.inverse_order(order)) if fits else value}, [None])
 
 
 @_form_of(aten.fill_diagonal_.default)
-def _fill_diagonal(stage: Stage, op: OpOverload, named: Named) -> Outcome:
+def _fill_diagonal(draft: Draft, op: OpOverload, named: Named) -> Form:
     """By a mask, as the composite kernel fixes dynamic sizes and goes through as_strided."""
     target = named["self"]
     size = target.info.size
 
     def positions(dim: int) -> Value:
-        counted = stage.infer(aten.arange.start_step, 0, size[dim], device=target.info.device)
-        return emit.reshape(stage, counted, [size[dim]] + [1] * (len(size) - dim - 1))
+        counted = draft.infer(aten.arange.start_step, 0, size[dim], device=target.info.device)
+        return emit.reshape(draft, counted, [size[dim]] + [1] * (len(size) - dim - 1))
 
     rows = positions(0)
     if named.get("wrap") and len(size) == 2:
-        rows = stage.infer(aten.remainder.Scalar, rows, size[1] + 1)
-    matches = (stage.infer(aten.eq.Tensor, rows, positions(dim)) for dim in range(1, len(size)))
-    mask = functools.reduce(functools.partial(stage.infer, aten.logical_and.default), matches)
-    return by_twin(stage, aten.masked_fill_.Scalar, {"self": target, "mask": mask, "value": named["fill_value"]})
+        rows = draft.infer(aten.remainder.Scalar, rows, size[1] + 1)
+    matches = (draft.infer(aten.eq.Tensor, rows, positions(dim)) for dim in range(1, len(size)))
+    mask = functools.reduce(functools.partial(draft.infer, aten.logical_and.default), matches)
+    return by_twin(draft, aten.masked_fill_.Scalar, {"self": target, "mask": mask, "value": named["fill_value"]})
 
 
 @_form_of(aten.bernoulli.out)
-def _bernoulli_out(stage: Stage, op: OpOverload, named: Named) -> Outcome:
+def _bernoulli_out(draft: Draft, op: OpOverload, named: Named) -> Form:
     out, chances = named["out"], named["self"]
     if not same_shape(out.info.size, chances.info.size):
-        return by_twin(stage, op, named)
+        return by_twin(draft, op, named)
     rest = {name: value for name, value in named.items() if name == "generator"}
-    drawn = by_twin(stage, aten.bernoulli_.Tensor, {"self": out, "p": chances, **rest})
-    return Outcome({"out": drawn.written["self"]}, [None])
+    drawn = by_twin(draft, aten.bernoulli_.Tensor, {"self": out, "p": chances, **rest})
+    return Form({"out": drawn.written["self"]}, [None])
 
 
 @_form_of(
     aten.batch_norm, aten.native_batch_norm, aten._native_batch_norm_legit, aten._batch_norm_impl_index,
     aten.cudnn_batch_norm, aten.miopen_batch_norm, aten.batch_norm_update_stats,
 )  # fmt: skip
-def _batch_norm(stage: Stage, op: OpOverload, named: Named) -> Outcome:
+def _batch_norm(draft: Draft, op: OpOverload, named: Named) -> Form:
     mean, var = (named.get(name) for name in effects.STATISTICS)
     momentum = named.get("momentum", named.get("exponential_average_factor"))
     eps = named.get("eps", named.get("epsilon", 1e-5))
     operands = (named["input"], named.get("weight"), named.get("bias"), mean or var, var or mean)
-    call = stage.infer(
+    call = draft.infer(
         aten._native_batch_norm_legit_functional.default, *operands, named.get("training", True), momentum, eps
     )
-    written = {name: stage.item(call, 3 + index) for index, name in enumerate(effects.STATISTICS)}
+    written = {name: draft.item(call, 3 + index) for index, name in enumerate(effects.STATISTICS)}
     count = len(effects.signature(op).returns)
     if op.overloadpacket not in (aten.batch_norm, aten.native_batch_norm, aten._native_batch_norm_legit):
         # These return more than the native kernel does. Without statistics they write nothing.
-        call = stage.infer(
+        call = draft.infer(
             op, *(None if name in effects.STATISTICS else named[name] for name in effects.signature(op).names)
         )
-    return Outcome(written, [stage.item(call, index) for index in range(count)])
+    return Form(written, [draft.item(call, index) for index in range(count)])

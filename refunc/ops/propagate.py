@@ -1,4 +1,4 @@
-"""Giving every node a fake value, and checking example inputs against the graph."""
+"""Giving every node a fake value."""
 
 from __future__ import annotations
 
@@ -11,82 +11,17 @@ from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 from torch.fx.node import map_arg
 
 from refunc import _torch
-from refunc.aliasing import scan
-from refunc.errors import InputError, RefuncError, brief, located
-from refunc.ir.fakes import Fakes, is_symbolic
-from refunc.ir.layout import described, layout_of, leaves, mapped
+from refunc.errors import FakeRunError, InputError, located
+from refunc.ir.fakes import is_symbolic
+from refunc.ir.layout import described, layout_of
 from refunc.ir.modes import SWITCHES
-from refunc.ir.scope import Placement, Scope, fake_mode_of
+from refunc.ir.nested import leaves, mapped
+from refunc.ir.scope import Placement, Scope
 from refunc.ops import effects, record, subgraphs
 from refunc.ops.effects import Kind
 
 _RESHAPING = {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"}
 _RESHAPING |= {"resize_", "resize_as_", "set_"}
-
-
-def bind_inputs(module: GraphModule, example_inputs: Any) -> dict[Node, Any]:
-    """The example value of each placeholder."""
-    given = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else example_inputs
-    if not isinstance(given, list | tuple):
-        raise InputError(f"`example_inputs` is a tuple of the graph's arguments; got {type(given).__name__}")
-    slots = module.graph.find_nodes(op="placeholder")
-    try:
-        flat = list(module.graph.process_inputs(*given))
-    except Exception as error:
-        raise InputError(f"`example_inputs` does not fit the graph's signature ({brief(error)})") from error
-    if len(flat) != len(slots) and len(_torch.pytree.tree_leaves(flat)) == len(slots):
-        flat = _torch.pytree.tree_leaves(flat)
-    bound: dict[Node, Any] = {}
-    for slot in slots:
-        if str(slot.target).startswith("*"):
-            bound[slot], flat = ({}, flat) if str(slot.target).startswith("**") else (tuple(flat), [])
-        elif flat or slot.args:
-            bound[slot] = flat.pop(0) if flat else slot.args[0]
-    if flat or len(bound) < len(slots):
-        names = ", ".join(slot.name for slot in slots)
-        raise InputError(f"the graph takes {len(slots)} inputs ({names}), but `example_inputs` has {len(given)}")
-    return bound
-
-
-def check_fit(examples: Mapping[Node, Any]) -> None:
-    """Refuse examples of another kind, dtype or shape than the graph was traced with."""
-    for slot, example in examples.items():
-        traced = slot.meta.get("val")
-        if not isinstance(traced, torch.Tensor):
-            continue
-        if not isinstance(example, torch.Tensor):
-            raise InputError(
-                f"the example input for `{slot.name}` does not fit: it is {type(example).__name__}, not a tensor"
-            )
-        sizes = zip(layout_of(traced).size, layout_of(example).example.size)
-        if (
-            traced.dtype != example.dtype
-            or traced.dim() != example.dim()
-            or any(type(a) is int and a != b for a, b in sizes)
-        ):
-            raise InputError(
-                f"the example input for `{slot.name}` does not fit: it is {example.dtype} with shape "
-                f"{list(example.shape)}, but the graph was traced with {traced.dtype} and shape {list(traced.shape)}"
-            )
-
-
-def placements(examples: Mapping[Node, Any]) -> dict[Node, Placement]:
-    """Where the example tensors that share storage lie, in the graph's own sizes."""
-    tensors = {
-        slot: Placement.of(each)
-        for slot, each in examples.items()
-        if torch.is_tensor(each) and torch.is_tensor(slot.meta.get("val"))
-    }
-    groups: dict[Hashable, list[Node]] = {}
-    for slot, placement in tensors.items():
-        groups.setdefault(placement.memory, []).append(slot)
-    found = {}
-    for slot in (slot for group in groups.values() if len(group) > 1 for slot in group):
-        memory, real = tensors[slot]
-        traced = layout_of(slot.meta["val"])
-        offset = real.offset if type(traced.offset) is int else traced.offset
-        found[slot] = Placement(memory, real if traced.static else traced.at(traced.size, traced.stride, offset))
-    return found
 
 
 def lacks_values(module: GraphModule) -> bool:
@@ -97,11 +32,6 @@ def lacks_values(module: GraphModule) -> bool:
 def _needs_value(node: Node) -> bool:
     op = _torch.aten_op(node.target)
     return node.op != "get_attr" and bool(node.users or (op and _torch.schema(op).returns))
-
-
-def fakes_for(module: GraphModule, examples: Mapping[Node, Any]) -> Fakes:
-    given = (each.fake_mode for each in leaves(list(examples.values()), _torch.FakeTensor))
-    return Fakes(fake_mode_of(module) or next(given, None))
 
 
 def fill_values(scope: Scope, examples: Mapping[Node, Any]) -> None:
@@ -160,9 +90,9 @@ class _Propagation:
     def _own(self, leaf: Any) -> Any:
         if not torch.is_tensor(leaf):
             return leaf
-        memory, layout = Placement.of(leaf)
-        fake = self.fakes.tensor(layout, self.storages.get(memory))
-        self.storages.setdefault(memory, fake)
+        allocation, layout = Placement.of(leaf)
+        fake = self.fakes.tensor(layout, self.storages.get(allocation))
+        self.storages.setdefault(allocation, fake)
         return fake
 
     def _value(self, node: Node, examples: Mapping[Node, Any]) -> Any:
@@ -190,7 +120,7 @@ class _Propagation:
     def _call(self, node: Node) -> Any:
         args, kwargs = map_arg((node.args, node.kwargs), self.live.__getitem__)
         if effects.kind_of(node) is Kind.UNKNOWN:
-            raise scan.unknown_effects(node)
+            raise effects.unknown_effects(node)
         checks_inputs = type(record.callee(self.scope, node)).__name__ == "GuardsFn"
         if not node.users and (checks_inputs or not leaves((args, kwargs), torch.Tensor)):
             return None  # A check or a switch, which may have effects of its own.
@@ -199,14 +129,11 @@ class _Propagation:
         symbolic = is_symbolic(described((args, kwargs)))
         state = mapped(self._own, record.module_state(self.scope, node))
         try:
-            with self.fakes.running(symbolic), self.scope.mode_at(node).autocasting():
-                result = record.as_function(self.scope, node)(args, kwargs, state)
-        except RefuncError:
-            raise
-        except Exception as error:
-            raise InputError(
-                f"the inputs do not fit the graph, which fails at {located(node)}\n  {brief(error)}"
-            ) from error
+            with self.scope.mode_at(node).autocasting():
+                function = record.as_function(self.scope, node)
+                result = self.fakes.run(lambda: function(args, kwargs, state), symbolic=symbolic)
+        except FakeRunError as error:
+            raise InputError(f"the inputs do not fit the graph, which fails at {located(node)}\n  {error}") from error
         shape_env = self.fakes.shape_env
         if shape_env is not None and (bindings := compute_unbacked_bindings(shape_env, result)):
             node.meta["unbacked_bindings"] = bindings

@@ -14,11 +14,14 @@ from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 from refunc import _torch
 from refunc._torch import OpOverload
 from refunc.errors import Unsupported
-from refunc.ir.draft import Stage, Value
+from refunc.ir.draft import Draft
 from refunc.ir.fakes import Fakes, is_symbolic, share_storage
-from refunc.ir.layout import SYMBOLIC, Layout, described, key_of, layout_of, leaves, mapped
+from refunc.ir.layout import Layout, described, key_of, layout_of
 from refunc.ir.modes import DEFAULT_MODE, Mode
+from refunc.ir.nested import leaves, mapped
 from refunc.ir.scope import Scope
+from refunc.ir.sizes import SYMBOLIC
+from refunc.ir.value import Value
 from refunc.ops import effects
 
 aten = torch.ops.aten
@@ -30,14 +33,14 @@ _LIFTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 
 @dataclass(frozen=True)
 class Recording:
-    """Calls staged on a graph that has one placeholder per tensor or symbol in the arguments."""
+    """Calls drafted on a graph that has one placeholder per tensor or symbol in the arguments."""
 
-    stage: Stage
+    draft: Draft
     inputs: list[Value]
     result: Any  # With a Value in place of each tensor.
 
     def calls(self) -> list[tuple[OpOverload, Value]]:
-        return [(call.target, call) for call in self.stage.calls if isinstance(call.target, OpOverload)]
+        return [(call.target, call) for call in self.draft.calls if isinstance(call.target, OpOverload)]
 
     @property
     def writes(self) -> bool:
@@ -70,24 +73,28 @@ def record(
     recorder_args, recorder_kwargs = mapped(placeholder, (args, kwargs))
     nodes = list(graph.nodes)
     output = graph.output(())
-    stage = Stage(Scope(GraphModule(torch.nn.Module(), graph), fakes))
-    stage.at(output)
-    inputs = [stage.existing(node) for node in nodes]
-    recorder = _Recorder(stage, keep, is_symbolic((args, kwargs)))
+    draft = Draft(Scope(GraphModule(torch.nn.Module(), graph), fakes))
+    draft.at(output)
+    inputs = [draft.existing(node) for node in nodes]
+    recorder = _Recorder(draft, keep, is_symbolic((args, kwargs)))
     for node, value in zip(nodes, inputs):
         fake = node.meta["val"]
         recorder.bind(fake, value)
         if torch.is_tensor(fake):  # The function may change the metadata of the tensor that it is given.
             node.meta["val"] = fakes.tensor(value.info)
-    with fakes.running(recorder.symbolic), mode.autocasting(), _torch.below_autograd(), recorder:
-        result = function(*recorder_args, **recorder_kwargs)
-    return Recording(stage, inputs, mapped(recorder.value_of, result))
+
+    def recorded() -> object:
+        with mode.autocasting(), _torch.below_autograd(), recorder:
+            return function(*recorder_args, **recorder_kwargs)
+
+    result = fakes.run(recorded, symbolic=recorder.symbolic)
+    return Recording(draft, inputs, mapped(recorder.value_of, result))
 
 
 class _Recorder(_torch.TorchDispatchMode):
-    def __init__(self, stage: Stage, keep: Keep, symbolic: bool) -> None:
+    def __init__(self, draft: Draft, keep: Keep, symbolic: bool) -> None:
         super().__init__()
-        self.stage, self.keep, self.symbolic = stage, keep, symbolic
+        self.draft, self.keep, self.symbolic = draft, keep, symbolic
         self._values: dict[int, tuple[torch.Tensor, Value]] = {}  # The tensor is held to keep its id.
 
     def bind(self, result: Any, value: Value) -> None:
@@ -95,7 +102,7 @@ class _Recorder(_torch.TorchDispatchMode):
             self._values[id(result)] = result, value
         elif isinstance(result, list | tuple):
             for index, item in enumerate(result):
-                self.bind(item, self.stage.item(value, index))
+                self.bind(item, self.draft.item(value, index))
 
     def value_of(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
@@ -103,14 +110,14 @@ class _Recorder(_torch.TorchDispatchMode):
         if id(leaf) not in self._values:
             if isinstance(leaf, _torch.FakeTensor | _torch.FunctionalTensor):
                 raise Unsupported("It uses a traced tensor that is not among its arguments. Pass that tensor in.")
-            self.bind(leaf, self.stage.attribute(leaf, layout_of(leaf), "_constant"))
+            self.bind(leaf, self.draft.attribute(leaf, layout_of(leaf), "_constant"))
         return self._values[id(leaf)][1]
 
     def _faked(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor) or isinstance(leaf, _torch.FakeTensor):
             return leaf
         with _torch.isolated():
-            fake = self.stage.fakes.tensor(layout_of(leaf))
+            fake = self.draft.fakes.tensor(layout_of(leaf))
         self.bind(fake, self.value_of(leaf))
         return fake
 
@@ -121,9 +128,9 @@ class _Recorder(_torch.TorchDispatchMode):
         if _torch.is_composite(op) and not self.keep(op) and op is not aten.detach_.default:
             with self:
                 return _torch.run_composite(op, args, kwargs, symbolic=self.symbolic)
-        staged = mapped(self.value_of, (args, kwargs))
-        if op is aten.detach.default and _is_factory(staged[0][0].target):
-            self.bind(result := op(*args), staged[0][0])  # Python's factory functions add this detach.
+        drafted = mapped(self.value_of, (args, kwargs))
+        if op is aten.detach.default and _is_factory(drafted[0][0].target):
+            self.bind(result := op(*args), drafted[0][0])  # Python's factory functions add this detach.
             return result
         if op in _LIFTS and not isinstance(args[0], _torch.FakeTensor):
             result = op(*args)
@@ -135,11 +142,11 @@ class _Recorder(_torch.TorchDispatchMode):
         first = next(iter(leaves(result, torch.Tensor)), None)
         parent = next((tensor for tensor in tensors if share_storage(tensor, first)), None)
         view_of = None if parent is None else self.value_of(parent)
-        call = self.stage.call(op, staged[0], staged[1], described(result), view_of)
+        call = self.draft.call(op, drafted[0], drafted[1], described(result), view_of)
         call.live = must_run(op, args, kwargs)
-        shape_env = self.stage.fakes.shape_env
+        shape_env = self.draft.fakes.shape_env
         if shape_env is not None and shape_env.pending_fresh_unbacked_symbols:
-            self.stage.introduce(call, compute_unbacked_bindings(shape_env, result))
+            self.draft.introduce(call, compute_unbacked_bindings(shape_env, result))
         self.bind(result, call)
         return result
 

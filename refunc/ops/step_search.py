@@ -12,10 +12,11 @@ from collections.abc import Sequence
 import torch
 
 from refunc.ir import overlap
-from refunc.ir.layout import Layout, same, same_shape
+from refunc.ir.layout import Layout
 from refunc.ir.scope import Scope
-from refunc.ops import view_rules as views
-from refunc.ops.view_rules import Reinterpret, Reshape, Select, Step, Strided
+from refunc.ir.sizes import same, same_shape
+from refunc.ops import view_rules
+from refunc.ops.steps import Reinterpret, Reshape, Select, Step, Strided
 
 aten = torch.ops.aten
 
@@ -47,7 +48,7 @@ def follow(scope: Scope, start: Layout, steps: Sequence[Step]) -> Layout | None:
 
 
 def _flattening(base: Layout) -> list[Step]:
-    return views.permuting(base, None, base.order) + ([] if base.rank == 1 else [Reshape((base.numel,))])
+    return view_rules.permuting(base, None, base.order) + ([] if base.rank == 1 else [Reshape((base.numel,))])
 
 
 def _retyped(scope: Scope, base: Layout, target: Layout) -> list[Step] | None:
@@ -62,7 +63,7 @@ def _retyped(scope: Scope, base: Layout, target: Layout) -> list[Step] | None:
             width = max(1, target.dtype.itemsize // base.dtype.itemsize)
             skip = -base.offset % width  # A wider dtype needs an aligned start and a whole number of elements.
             length = (base.numel - skip) // width * width
-            steps += views.slicing(base.fresh([base.numel]), 0, skip, skip + length, 1, length)
+            steps += view_rules.slicing(base.fresh([base.numel]), 0, skip, skip + length, 1, length)
             if target.dtype.is_complex and target.dtype.to_real() == base.dtype:
                 steps += [Reshape((length // 2, 2)), Reinterpret(aten.view_as_complex.default)]
             else:
@@ -105,7 +106,7 @@ def _box(base: Layout, target: Layout) -> list[Step] | None:
         if starts[dim] < 0 or last >= base.size[dim]:
             return None
         if dim in running:
-            steps += views.slicing(base, dim, starts[dim], last + 1, step, length)
+            steps += view_rules.slicing(base, dim, starts[dim], last + 1, step, length)
             size[dim], stride[dim] = length, stride[dim] * step
         else:
             steps.append(Select(dim, starts[dim]))
@@ -131,7 +132,7 @@ def _reordering(base: Layout, target: Layout) -> list[Step] | None:
     supply = iter(picked)
     dims = [next(supply) if d in base.long_dims else d for d in range(base.rank)]
     reshape = [] if same_shape([base.size[d] for d in dims], target.size) else [Reshape(target.size)]
-    return [*views.permuting(base, None, dims), *reshape]
+    return [*view_rules.permuting(base, None, dims), *reshape]
 
 
 def _regrouped(scope: Scope, flat: Layout, target: Layout) -> list[Step] | None:
@@ -147,7 +148,7 @@ def _regrouped(scope: Scope, flat: Layout, target: Layout) -> list[Step] | None:
     if start < 0:
         return _box(flat, target)
     size = [target.size[dims[0]], *(outer // inner for outer, inner in itertools.pairwise(strides) if outer > inner)]
-    steps = [*views.slicing(flat, 0, start, start + length, 1, length), Reshape(tuple(size))]
+    steps = [*view_rules.slicing(flat, 0, start, start + length, 1, length), Reshape(tuple(size))]
     grouped = follow(scope, flat, steps)
     box = _box(grouped, target) if grouped else None
     return _box(flat, target) or (None if box is None else steps + box)

@@ -10,8 +10,8 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from refunc import _torch
-from refunc.ir.layout import leaves
 from refunc.ir.modes import Mode
+from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope, fetch
 from refunc.ops import effects
 

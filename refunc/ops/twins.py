@@ -10,8 +10,11 @@ import torch
 from refunc import _torch
 from refunc._torch import OpOverload
 from refunc.ir import emit
-from refunc.ir.draft import Stage, Value
-from refunc.ir.layout import Layout, leaves, same_shape
+from refunc.ir.draft import Draft
+from refunc.ir.layout import Layout
+from refunc.ir.nested import leaves
+from refunc.ir.sizes import same_shape
+from refunc.ir.value import Value
 from refunc.ops import effects
 
 aten = torch.ops.aten
@@ -22,7 +25,7 @@ _OPTIONS = ("dtype", "layout", "device", "pin_memory")
 _PLAIN_OUT = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.cat, aten.stack, aten.cumsum, aten.index_select}
 
 
-class Outcome(NamedTuple):
+class Form(NamedTuple):
     written: Named  # The new value of each written argument.
     results: list[Any]  # What the op returns; None where that is a written argument.
 
@@ -87,32 +90,32 @@ def twin_arguments(twin: Twin, named: Named) -> tuple[list[Any], Named]:
     return args, kwargs
 
 
-def by_twin(stage: Stage, op: OpOverload, named: Named) -> Outcome:
+def by_twin(draft: Draft, op: OpOverload, named: Named) -> Form:
     spec = effects.signature(op)
     twin = twin_of(op)
     assert twin is not None
     target = named[spec.written[0]]
     if effects.is_random(op) and type(target) is Value and not spec.outs:  # Draws follow the target's layout.
-        named = named | {spec.written[0]: emit.restride(stage, target, target.info.dense)}
+        named = named | {spec.written[0]: emit.restride(draft, target, target.info.dense)}
     args, kwargs = twin_arguments(twin, named)
     if spec.outs and type(target) is Value:
-        kwargs |= _options_of_out(stage, twin, args, kwargs, target.info)
-    call = stage.infer(twin.op, *args, **kwargs)
+        kwargs |= _options_of_out(draft, twin, args, kwargs, target.info)
+    call = draft.infer(twin.op, *args, **kwargs)
     call.live = effects.is_random(op)
     # The twin returns the op's results, then the written arguments that are not among them.
     slots = [*spec.returns, *(name for name in spec.written if name not in spec.returns)]
-    values = [call] if len(slots) == 1 else [stage.item(call, index) for index in range(len(slots))]
-    written = {name: unpacked(stage, value) for name, value in zip(slots, values) if name}
+    values = [call] if len(slots) == 1 else [draft.item(call, index) for index in range(len(slots))]
+    written = {name: unpacked(draft, value) for name, value in zip(slots, values) if name}
     for name, value in written.items():
         _flag_doubtful_strides(op, call, value, named[name])
-    return Outcome(written, [None if name else value for name, value in zip(spec.returns, values)])
+    return Form(written, [None if name else value for name, value in zip(spec.returns, values)])
 
 
-def unpacked(stage: Stage, value: Value) -> Any:
-    return value if type(value.info) is Layout else [stage.item(value, i) for i in range(len(value.info))]
+def unpacked(draft: Draft, value: Value) -> Any:
+    return value if type(value.info) is Layout else [draft.item(value, i) for i in range(len(value.info))]
 
 
-def _options_of_out(stage: Stage, twin: Twin, args: list[Any], kwargs: Named, out: Layout) -> Named:
+def _options_of_out(draft: Draft, twin: Twin, args: list[Any], kwargs: Named, out: Layout) -> Named:
     """Factories take their dtype from `out`, and reductions accumulate in it."""
     if twin.options:
         return {name: getattr(out, name) for name in ("dtype", "device") if name in twin.options}

@@ -11,17 +11,19 @@ from torch.fx import Node
 from refunc._torch import map_nodes
 from refunc.aliasing.storage import Alias, Storage
 from refunc.ir import emit
-from refunc.ir.draft import Stage, Value
-from refunc.ir.layout import mapped, same
-from refunc.ops.view_rules import Slice, Step
+from refunc.ir.draft import Draft
+from refunc.ir.nested import mapped
+from refunc.ir.sizes import same
+from refunc.ir.value import Value
+from refunc.ops.steps import Slice, Step
 from refunc.removal.pending import Cell
 
 Values = dict[Alias, Value]
 
 
-class Memory:
-    def __init__(self, stage: Stage, storage: Storage, initial: Value) -> None:
-        self.stage, self.storage = stage, storage
+class Contents:
+    def __init__(self, draft: Draft, storage: Storage, initial: Value) -> None:
+        self.draft, self.storage = draft, storage
         self.initial = initial
         self.root = Cell(initial)
         self.last_write: Node | None = None
@@ -39,7 +41,7 @@ class Memory:
         if self._history is not None:
             self._restore_gradient()
         if alias is self.storage.base:
-            return self.root.settle(self.stage)
+            return self.root.settle(self.draft)
         top, chain = self._climb(alias, self._known)
         if top in self._known:
             return self._descend(top, chain, self._known)
@@ -53,7 +55,7 @@ class Memory:
                 top, taken = each, index + 1
                 continue
             if inner.touched_by(step):
-                inner.settle(self.stage)
+                inner.settle(self.draft)
             # Above this step the values are out of date under other edits, so they are not kept.
             partial = {top: cell.value}
             if inner is cell:
@@ -63,14 +65,14 @@ class Memory:
             self._descend(each, chain[index + 1 :], partial)
             self._known.update((below, partial[below]) for below in chain[index:])
             return partial[alias]
-        self._known[top] = cell.settle(self.stage)
+        self._known[top] = cell.settle(self.draft)
         return self._descend(top, chain[taken:], self._known)
 
     def read_exactly(self, alias: Alias, *, with_storage: bool = False) -> Value:
         """A value with eager's strides and, if asked, eager's place in a like storage."""
         if alias.layout.is_dense and not with_storage:
-            with self.stage.after(self.stage.anchor, self.last_write):
-                return emit.restride(self.stage, self.read(alias), alias.layout)
+            with self.draft.after(self.draft.anchor, self.last_write):
+                return emit.restride(self.draft, self.read(alias), alias.layout)
         return self.view_of(self.exact_base(with_storage=with_storage), alias)
 
     def read_with_strides(self, alias: Alias) -> Value:
@@ -80,16 +82,16 @@ class Memory:
 
     def exact_base(self, *, with_storage: bool = False) -> Value:
         value, wanted = self.read(self.storage.base), self.storage.base.layout
-        with self.stage.after(value.anchor, self.last_write):
+        with self.draft.after(value.anchor, self.last_write):
             if wanted.is_dense and (not with_storage or same(wanted.offset, 0)):
                 if with_storage and value.base is not None and value is not self.initial:
-                    return emit.copy(self.stage, value, wanted)
-                return emit.restride(self.stage, value, wanted)
+                    return emit.copy(self.draft, value, wanted)
+                return emit.restride(self.draft, value, wanted)
             if value is self.initial or not wanted.rank:
                 return value
             key = "in place", value
             if key not in self._views:  # A scatter keeps the strides, offset and storage of its operand.
-                self._views[key] = Slice(0, 0, sys.maxsize, 1, wanted.size[0]).scatter(self.stage, self.initial, value)
+                self._views[key] = Slice(0, 0, sys.maxsize, 1, wanted.size[0]).scatter(self.draft, self.initial, value)
             return self._views[key]
 
     def view_of(self, base: Value, alias: Alias, top: Alias | None = None) -> Value:
@@ -116,11 +118,11 @@ class Memory:
                 self._restore_gradient()
             self.tracked, self._untracked = True, None
         elif self._history is None:
-            before = self.root.settle(self.stage)
+            before = self.root.settle(self.draft)
             self._history = before if before.grad else None
             self._untracked = None
         if self._forked and alias.detached is not self._forked:
-            self.root.settle(self.stage)  # This hands the detached tensor its history before it is overwritten.
+            self.root.settle(self.draft)  # This hands the detached tensor its history before it is overwritten.
         self._forked = alias.detached if value.grad or alias.detached is self._forked else None
         top, chain = self._climb(alias, ())
         cell = self._cells[top]
@@ -143,7 +145,7 @@ class Memory:
         if replacement is not None:
             inner.forget_within(step)
         if inner.touched_by(step):
-            inner.settle(self.stage)
+            inner.settle(self.draft)
             values.clear()
         if replacement is not None or inner is not cell:
             return inner.add(step, replacement or self._step(step, inner.value), self.storage.writes > 1)
@@ -157,14 +159,14 @@ class Memory:
     def without_gradient(self, alias: Alias) -> Value:
         """The contents, sparing the nodes that carry a gradient past writes under no_grad."""
         if self._history is not None:
-            return self.view_of(self.root.settle(self.stage), alias)
+            return self.view_of(self.root.settle(self.draft), alias)
         return self.read(alias) if self._untracked is None else self.view_of(self._untracked, alias)
 
     def _restore_gradient(self) -> None:
-        if self._history is not None and self.stage.scope.modes.after(self.stage.now).grad:
-            self._untracked = self.root.settle(self.stage)
-            with self.stage.after(self.stage.now, self.last_write):
-                self.root.value = emit.untracked(self.stage, self._history, self._untracked)
+        if self._history is not None and self.draft.scope.modes.after(self.draft.now).grad:
+            self._untracked = self.root.settle(self.draft)
+            with self.draft.after(self.draft.now, self.last_write):
+                self.root.value = emit.untracked(self.draft, self._history, self._untracked)
             self._history, self._known = None, {}
 
     def _climb(self, alias: Alias, known: Container[Alias], *, cells: bool = True) -> tuple[Alias, list[Alias]]:
@@ -194,46 +196,46 @@ class Memory:
     def _step(self, step: Step, parent: Value) -> Value:
         key = step.key, parent
         if key not in self._views:
-            with self.stage.after(parent.anchor, self.last_write):
-                self._views[key] = step.apply(self.stage, parent)
+            with self.draft.after(parent.anchor, self.last_write):
+                self._views[key] = step.apply(self.draft, parent)
         return self._views[key]
 
     def _own_node(self, alias: Alias, source: Value, rewire: bool) -> Value | None:
         """The graph's own node for this view, taken of `source`, if that node can be had."""
-        stage, node = self.stage, alias.node
+        draft, node = self.draft, alias.node
         assert node is not None and alias.source is not None
         wanted = alias.source.layout
         of_dense_base = alias.source is self.storage.base and wanted.is_dense
         if alias.absolute and not (of_dense_base and same(source.info.offset, wanted.offset)):
             return None
         if (node, source) not in self._views:
-            viewed = next(each for each in node.all_input_nodes if each in stage.aliased)
-            if source.node is viewed and node not in stage.reused:
-                result = stage.unchanged(node)
+            viewed = next(each for each in node.all_input_nodes if each in draft.aliased)
+            if source.node is viewed and node not in draft.reused:
+                result = draft.unchanged(node)
                 result.base = source.owner
-            elif rewire and node not in stage.claimed and source.anchor < stage.scope.position[node]:
-                with stage.after(source.anchor, self.last_write):
-                    fitting = emit.restride(stage, source, wanted) if wanted.is_dense else source
-                if not emit.has_strides(fitting, wanted) or fitting.anchor >= stage.scope.position[node]:
+            elif rewire and node not in draft.claimed and source.anchor < draft.scope.position[node]:
+                with draft.after(source.anchor, self.last_write):
+                    fitting = emit.restride(draft, source, wanted) if wanted.is_dense else source
+                if not emit.has_strides(fitting, wanted) or fitting.anchor >= draft.scope.position[node]:
                     return None
                 if alias.absolute and not same(fitting.info.offset, wanted.offset):
                     return None
                 args, kwargs = map_nodes(
-                    (node.args, node.kwargs), lambda n: fitting if n is viewed else stage.existing(n)
+                    (node.args, node.kwargs), lambda n: fitting if n is viewed else draft.existing(n)
                 )
-                result = stage.reuse(node, args, kwargs, self._layout_over(alias, fitting), fitting)
+                result = draft.reuse(node, args, kwargs, self._layout_over(alias, fitting), fitting)
             else:
                 return None
             self._views[node, source] = result
         result = self._views[node, source]
-        return result if alias.index is None else stage.item(result, alias.index, alias.picker)
+        return result if alias.index is None else draft.item(result, alias.index, alias.picker)
 
     def _layout_over(self, alias: Alias, source: Value) -> Any:
         """What the alias's node gives for a source that lies elsewhere in its storage than the traced one."""
         assert alias.node is not None and alias.source is not None
         traced = alias.source.layout
         shift = (source.info.offset - traced.offset) * traced.dtype.itemsize
-        own = alias.layout if alias.index is None else self.stage.scope.info(alias.node)
+        own = alias.layout if alias.index is None else self.draft.scope.info(alias.node)
         if same(shift, 0):
             return own
         return mapped(lambda each: each.at(each.size, each.stride, each.offset + shift // each.dtype.itemsize), own)

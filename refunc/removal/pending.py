@@ -15,8 +15,9 @@ from typing import Any
 
 from torch.fx import Node
 
-from refunc.ir.draft import Stage, Value
-from refunc.ops.view_rules import Slice, Step
+from refunc.ir.draft import Draft
+from refunc.ir.value import Value
+from refunc.ops.steps import Slice, Step
 from refunc.removal.merge import merged
 
 
@@ -89,15 +90,15 @@ class Cell:
                 cell.live = False
             self.edits, self.ranges = {}, []
 
-    def settle(self, stage: Stage) -> Value:
+    def settle(self, draft: Draft) -> Value:
         """Put every edit below back into this cell's value."""
         if self.edits:
-            position = stage.scope.position
+            position = draft.scope.position
             for cell in reversed(self.descendants()):
                 if cell.edits:
                     edits = [edit for _, _, edit in cell.ranges] or list(cell.edits.values())
                     cell.write = max((edit.write for edit in edits if edit.write), key=position.__getitem__)
-                    with stage.after(position[cell.write] - 1, cell.write):
-                        cell.value = merged(stage, cell.value, [(edit.step, edit.value) for edit in edits], cell.part)
+                    with draft.after(position[cell.write] - 1, cell.write):
+                        cell.value = merged(draft, cell.value, [(edit.step, edit.value) for edit in edits], cell.part)
             self.clear()
         return self.value

@@ -7,27 +7,27 @@ records, for each visit, what its arguments are at that moment.
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import networkx as nx
 import torch
 from torch.fx import Node
 
 from refunc import _torch
 from refunc._torch import OpOverload
-from refunc.aliasing import hazards, scan
-from refunc.aliasing import links as sharing
-from refunc.aliasing.links import Link, Sibling, Unknown, View
+from refunc.aliasing import hazards, links
+from refunc.aliasing.links import Link, Sibling, Slot, Unknown, View
+from refunc.aliasing.regions import Region, aliases_of
 from refunc.aliasing.storage import Alias, NeedsFlatBase, StaleValues, Storage, Storages
 from refunc.errors import Unsupported, located, refusal
 from refunc.ir import overlap
-from refunc.ir.draft import Stage
-from refunc.ir.layout import Layout, leaves, mapped
+from refunc.ir.draft import Draft
+from refunc.ir.layout import Layout
+from refunc.ir.nested import leaves, mapped
 from refunc.ir.scope import Scope
-from refunc.ops import effects
-from refunc.ops import view_rules as views
+from refunc.ops import effects, view_rules
+from refunc.ops.steps import Anywhere
 from refunc.removal.resized_outs import resized_outs
 
 aten = torch.ops.aten
@@ -79,19 +79,22 @@ def _binding(held: Any) -> Any:
     return mapped(lambda leaf: leaf.alias if type(leaf) is _Tensor else leaf, held)
 
 
-def make_plan(scope: Scope, graph: nx.DiGraph) -> Plan:
+def make_plan(scope: Scope, regions: Sequence[Region]) -> Plan:
     flat_lengths: dict[Any, Any] = {}
     while True:
         try:
-            return _Planner(scope, graph, Storages(scope, flat_lengths)).run()
+            return _Planner(scope, regions, Storages(scope, flat_lengths)).run()
         except NeedsFlatBase as need:
             flat_lengths[need.key] = need.length
 
 
 class _Planner:
-    def __init__(self, scope: Scope, graph: nx.DiGraph, storages: Storages) -> None:
-        self.scope, self.graph, self.storages = scope, graph, storages
-        self.scratch = Stage(scope)  # For asking what a call gives. It is never committed.
+    def __init__(self, scope: Scope, regions: Sequence[Region], storages: Storages) -> None:
+        self.scope, self.storages = scope, storages
+        self.members = {n for r in regions for n in r.nodes}
+        self.writing = {n for r in regions for n in r.writes}
+        self.readers = {n for r in regions for n in r.readers}
+        self.scratch = Draft(scope)  # For asking what a call gives. It is never committed.
         self.held: dict[Node, Any] = {}
         self.visits: list[Visit] = []
         self.views: set[Node] = set()
@@ -100,14 +103,14 @@ class _Planner:
 
     def run(self) -> Plan:
         inputs = self._define_inputs()
-        for node, role in sorted(self.graph.nodes(data=True), key=lambda item: self.scope.position[item[0]]):
+        for node in sorted(self.members | self.readers, key=self.scope.position.__getitem__):
             if node in self.held:
                 continue
             operands = {each: _binding(self.held[each]) for each in node.all_input_nodes if each in self.held}
             try:
-                if "writes" in role:
+                if node in self.writing:
                     self._write(node, operands)
-                elif "aliases" in role:
+                elif node in self.members:
                     self._member(node, operands)
                 else:
                     self.visits.append(Visit(node, operands))
@@ -124,8 +127,8 @@ class _Planner:
     def _define_inputs(self) -> dict[Node, Alias]:
         groups: dict[Hashable, list[Node]] = collections.defaultdict(list)
         for node, placement in self.scope.inputs.items():
-            if node in self.graph:
-                groups[placement.memory].append(node)
+            if node in self.members:
+                groups[placement.allocation].append(node)
         defined: dict[Node, Alias] = {}
         for nodes in groups.values():
             try:
@@ -139,19 +142,19 @@ class _Planner:
         return defined
 
     def _member(self, node: Node, operands: dict[Node, Any]) -> None:
-        if sharing.picks_result(self.scope, node):
+        if links.picked(self.scope, node):
             self._pick(node)
             return
-        found = sharing.links(self.scope, node)
-        links = leaves(found, View)
-        only_views = links and len(links) == (len(found) if isinstance(found, list) else 1)
+        found = aliases_of(self.scope).links(node)
+        views = leaves(found, View)
+        only_views = views and len(views) == (1 if None in found else len(self.scope.parts(node)))
         is_view = bool(only_views) and effects.kind_of(node) is not effects.Kind.HIGHER_ORDER
         movable = is_view and len(operands) == 1
         self.held[node] = self._results(node, found, movable)
         if is_view:
             self.views.add(node)
         if operands and not movable:
-            self.visits.append(Visit(node, operands, _binding(self.held[node]) if links else None))
+            self.visits.append(Visit(node, operands, _binding(self.held[node]) if views else None))
 
     def _pick(self, node: Node) -> None:
         results: Any = node.args[0]
@@ -162,23 +165,23 @@ class _Planner:
         if results in self.writes or results in self.views or not (is_root or held is None):
             self.views.add(node)
 
-    def _results(self, node: Node, found: Link | list[Link], movable: bool) -> Any:
+    def _results(self, node: Node, found: Mapping[Slot, Link], movable: bool) -> Any:
         info = self.scope.info(node)
         if not isinstance(info, list | tuple):
-            return self._result(node, None, info, found, movable)  # type: ignore[arg-type]
-        each_link = found if isinstance(found, list) else [found] * len(info)
+            return self._result(node, None, info, found.get(None), movable)
+        each_link = [found.get(index) or found.get(None) for index in range(len(info))]
         siblings: dict[Hashable, list[tuple[Node, int, Layout]]] = collections.defaultdict(list)
         held: list[Any] = []
         for index, (each, link) in enumerate(zip(info, each_link)):
             if isinstance(link, Sibling):
-                siblings[link.placement.memory].append((node, index, link.placement.layout))
+                siblings[link.placement.allocation].append((node, index, link.placement.layout))
             held.append(None if isinstance(link, Sibling) else self._result(node, index, each, link, movable))
         for group in siblings.values():
             for root in self.storages.create(group):
                 held[root.index] = _Tensor(root)  # type: ignore[index]
         return held
 
-    def _result(self, node: Node, index: int | None, info: Any, link: Link, movable: bool) -> Any:
+    def _result(self, node: Node, index: int | None, info: Any, link: Link | None, movable: bool) -> Any:
         if isinstance(link, View):
             source = self.held[link.source]
             if link.same_object and node in self.writes:
@@ -209,7 +212,7 @@ class _Planner:
         visit = Visit(node, operands, writes=True)
         self.visits.append(visit)
         op = _torch.aten_op(node.target)
-        targets = scan.written(self.scope, node)
+        targets = aliases_of(self.scope).written(node)
         if any(type(self.held[target]) is not _Tensor for target in targets):
             raise Unsupported("It writes to a whole list that another call returned. Pass the tensors one by one.")
         if op is not None and effects.signature(op).metadata:
@@ -223,9 +226,8 @@ class _Planner:
             hazards.check_under_transform(op, visit.targets.values())
         if op is not None and targets:
             visit.in_turn = self._check_hazards(visit, op)
-        found = sharing.links(self.scope, node)
-        returns_target = type(found) is View and found.same_object
-        self.held[node] = self.held[found.source] if returns_target else self._results(node, found, movable=False)  # type: ignore[union-attr]
+        found = aliases_of(self.scope).links(node)
+        self.held[node] = self._results(node, found, movable=False)
         visit.results = _binding(self.held[node])
         for alias in visit.targets.values():
             if alias.storage.doubt:
@@ -271,9 +273,9 @@ class _Planner:
             moved = self.held[node.all_input_nodes[-1]].alias
         elif op is aten.detach_.default and _is_literal(alias):
             moved = alias
-        elif op in views.RULES:
+        elif op in view_rules.RULES:
             args, kwargs = self.scope.infos((node.args[1:], node.kwargs))
-            steps = views.RULES[op](alias.layout, self.scope.info(node), *args, **kwargs)
+            steps = view_rules.RULES[op](alias.layout, self.scope.info(node), *args, **kwargs)
             moved = self.storages.extend(alias, steps, growing=op.overloadpacket in (aten.resize_, aten.resize_as_))
         else:
             raise Unsupported("It changes a tensor's storage in a way that no view can express. Use a new tensor.")
@@ -287,7 +289,7 @@ class _Planner:
             if storage.base.layout.empty or (not storage.viewed and len(storage.roots) == 1):
                 (moved,) = self.storages.create([(visit.node, index, layout)])
             else:
-                moved = self.storages.extend(alias, [views.Anywhere(layout, relative=True)], growing=True)
+                moved = self.storages.extend(alias, [Anywhere(layout, relative=True)], growing=True)
             self._move(visit, target, moved)
 
 

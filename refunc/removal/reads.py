@@ -8,69 +8,71 @@ from typing import Any
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from refunc.aliasing import stride_readers as strides
+from refunc.aliasing import stride_readers
 from refunc.aliasing.storage import Alias
 from refunc.ir import emit
-from refunc.ir.draft import Value
-from refunc.ir.layout import Layout, leaves, same_shape
+from refunc.ir.layout import Layout
+from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope
-from refunc.removal.contents import Memory
-from refunc.removal.environment import State
+from refunc.ir.sizes import same_shape
+from refunc.ir.value import Value
+from refunc.removal.contents import Contents
+from refunc.removal.environment import Environment
 from refunc.removal.plan import Visit
 
 
-def read(state: State, visit: Visit) -> None:
-    node, stage = visit.node, state.stage
-    if all(map(state.untouched, visit.operands.values())):
+def read(env: Environment, visit: Visit) -> None:
+    node, draft = visit.node, env.draft
+    if all(map(env.untouched, visit.operands.values())):
         for each in visit.operands:
-            stage.unchanged(each)
+            draft.unchanged(each)
         return
-    values = _arguments(state, visit)
-    if node in stage.needs_grad and state.written_inputs:
+    values = _arguments(env, visit)
+    if node in draft.needs_grad and env.written_inputs:
         for each, value in values.items():
             if type(value) is Value and value.node is not each and value.info.is_dense:
-                values[each] = state.safe_to_save(value)
-    stage.rewire(node, *map_arg((node.args, node.kwargs), lambda each: values.get(each, each)))
+                values[each] = env.safe_to_save(value)
+    draft.rewire(node, *map_arg((node.args, node.kwargs), lambda each: values.get(each, each)))
     for alias in leaves(visit.results, Alias):
-        if alias.node is node and alias.parent is not None and alias.storage in state.memories:
-            _keep_view(state, visit, alias, values)
+        if alias.node is node and alias.parent is not None and alias.storage in env.followed:
+            _keep_view(env, visit, alias, values)
 
 
-def _keep_view(state: State, visit: Visit, alias: Alias, arguments: dict[Node, Any]) -> None:
+def _keep_view(env: Environment, visit: Visit, alias: Alias, arguments: dict[Node, Any]) -> None:
     """A view that stays where it is holds the right contents until the next write."""
     storage = alias.storage
     viewed = [arguments[each] for each, bound in visit.operands.items() if getattr(bound, "storage", None) is storage]
     if len(viewed) == 1 and all(root is alias or root.node is not visit.node for root in storage.roots):
-        value = state.stage.existing(visit.node)
+        value = env.draft.existing(visit.node)
         if alias.index is not None:
-            value = state.stage.item(value, alias.index, alias.picker)
+            value = env.draft.item(value, alias.index, alias.picker)
         value.base = viewed[0].owner
-        state.memories[storage].assume(alias, value)
+        env.followed[storage].assume(alias, value)
 
 
-def _arguments(state: State, visit: Visit) -> dict[Node, Any]:
-    node, packet = visit.node, strides.packet_of(visit.node)
+def _arguments(env: Environment, visit: Visit) -> dict[Node, Any]:
+    node, packet = visit.node, stride_readers.packet_of(visit.node)
 
     def each_by(how: Any) -> dict[Node, Any]:
-        return {each: state.value(each, bound, how) for each, bound in visit.operands.items()}
+        return {each: env.value(each, bound, how) for each, bound in visit.operands.items()}
 
-    if packet in strides.STORAGE_READERS:
-        return each_by(functools.partial(Memory.read_exactly, with_storage=True))
-    if packet in strides.SHAPE_READERS and len(visit.operands) == 1 and node.args[0] in visit.operands:
+    if packet in stride_readers.STORAGE_READERS:
+        return each_by(functools.partial(Contents.read_exactly, with_storage=True))
+    if packet in stride_readers.SHAPE_READERS and len(visit.operands) == 1 and node.args[0] in visit.operands:
         return each_by(_read_shape)
     if packet is None:
-        return each_by(Memory.read_with_strides)
-    values = each_by(Memory.read)
+        return each_by(Contents.read_with_strides)
+    values = each_by(Contents.read)
     changed = {each: value for each, value in values.items() if not _fits(value, visit.operands[each])}
-    return values if not changed or _tolerates(state.scope, node, changed) else each_by(_read_for_kernel)
+    return values if not changed or _tolerates(env.scope, node, changed) else each_by(_read_for_kernel)
 
 
 def _tolerates(scope: Scope, node: Node, changed: dict[Node, Any]) -> bool:
     if any(type(value) is not Value for value in changed.values()):
         return False
-    options = {each: strides.candidates(value.info, value.unsure) for each, value in changed.items()}
+    options = {each: stride_readers.candidates(value.info, value.unsure) for each, value in changed.items()}
     turns = range(max(map(len, options.values())))
-    return all(strides.tolerates(scope, node, {n: o[i % len(o)] for n, o in options.items()}) for i in turns)
+    return all(stride_readers.tolerates(scope, node, {n: o[i % len(o)] for n, o in options.items()}) for i in turns)
 
 
 def _fits(value: Any, binding: Any) -> bool:
@@ -83,17 +85,17 @@ def _fits(value: Any, binding: Any) -> bool:
     )
 
 
-def _read_shape(memory: Memory, alias: Alias) -> Value:
-    if alias.parent is not None and not memory.root.edits and _fits(value := memory.read(alias), alias):
+def _read_shape(contents: Contents, alias: Alias) -> Value:
+    if alias.parent is not None and not contents.root.edits and _fits(value := contents.read(alias), alias):
         return value
-    value = memory.template(alias)
-    return value if emit.has_strides(value, alias.layout) else memory.read_exactly(alias)
+    value = contents.template(alias)
+    return value if emit.has_strides(value, alias.layout) else contents.read_exactly(alias)
 
 
-def _read_for_kernel(memory: Memory, alias: Alias) -> Value:
-    value = memory.read(alias)
+def _read_for_kernel(contents: Contents, alias: Alias) -> Value:
+    value = contents.read(alias)
     if not emit.has_strides(value, alias.layout):
-        return memory.read_exactly(alias)
+        return contents.read_exactly(alias)
     # The strides of short dimensions decide whether a tensor counts as channels-last.
     ambiguous = alias.layout.rank in (4, 5) and alias.layout.is_dense and not _fits(value, alias)
-    return emit.copy(memory.stage, value, alias.layout) if ambiguous else value
+    return emit.copy(contents.draft, value, alias.layout) if ambiguous else value

@@ -8,12 +8,15 @@ from typing import Any
 from torch.fx import Node
 
 from refunc._torch import OpOverload
-from refunc.aliasing import stride_readers as strides
+from refunc.aliasing import stride_readers
 from refunc.aliasing.storage import Alias
-from refunc.ir.draft import Stage, Value
-from refunc.ir.layout import Layout, leaves, mapped, same_shape
-from refunc.ops import effects
-from refunc.ops import functional_forms as outplace
+from refunc.errors import FakeRunError, Unsupported
+from refunc.ir.draft import Draft
+from refunc.ir.layout import Layout
+from refunc.ir.nested import leaves, mapped
+from refunc.ir.sizes import same_shape
+from refunc.ir.value import Value
+from refunc.ops import effects, functional_forms
 
 # Most kernels give it the strides of a new result. These resize it, and then copy their result in.
 # They are listed by name, because not every version of torch has them all.
@@ -22,32 +25,32 @@ _CONTIGUOUS_UNLESS_EMPTY = {"cholesky_inverse", "linalg_eig", "linalg_householde
 
 
 def _aten_name(node: Node) -> str:
-    return getattr(strides.packet_of(node), "__name__", "")
+    return getattr(stride_readers.packet_of(node), "__name__", "")
 
 
 def copies_result_in(node: Node) -> bool:
     return _aten_name(node) in _ALWAYS_CONTIGUOUS or _aten_name(node).startswith("fft_")
 
 
-def resized_outs(stage: Stage, node: Node, op: OpOverload, operands: Mapping[Node, Any]) -> dict[Node, Layout]:
+def resized_outs(draft: Draft, node: Node, op: OpOverload, operands: Mapping[Node, Any]) -> dict[Node, Layout]:
     """The `out` arguments that the call resizes. Its twin is asked, as some fake kernels do not resize."""
 
     def current(leaf: Any) -> Any:
         if not isinstance(leaf, Node):
             return leaf
-        return Value(operands[leaf].layout, stage.start) if type(operands.get(leaf)) is Alias else stage.existing(leaf)
+        return Value(operands[leaf].layout, draft.start) if type(operands.get(leaf)) is Alias else draft.existing(leaf)
 
     spec = effects.signature(op)
     if op.namespace != "aten":
         return {}
     named = effects.by_name(op, node.args, node.kwargs)
-    stage.at(node)
+    draft.at(node)
     try:
-        written = outplace.compute(stage, op, mapped(current, named)).written
-    except Exception:
+        written = functional_forms.compute(draft, op, mapped(current, named)).written
+    except (FakeRunError, Unsupported):
         return {}  # The rewrite meets the same failure, and reports it.
     traced = (
-        dict(zip(spec.returns, leaves(stage.scope.info(node), Layout))) if node.meta.get("unbacked_bindings") else {}
+        dict(zip(spec.returns, leaves(draft.scope.info(node), Layout))) if node.meta.get("unbacked_bindings") else {}
     )
     resized = {}
     for name in spec.outs:

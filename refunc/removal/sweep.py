@@ -1,4 +1,4 @@
-"""Removing the writes from one graph: a forward sweep over the plan, staged and then committed."""
+"""Removing the writes from one graph: a forward sweep over the plan, drafted and then committed."""
 
 from __future__ import annotations
 
@@ -7,18 +7,17 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from refunc.aliasing import links as sharing
-from refunc.aliasing import scan
-from refunc.aliasing.regions import alias_graph
+from refunc.aliasing import scan, subgraph_links
+from refunc.aliasing.regions import aliases_of, find_regions
 from refunc.aliasing.storage import Alias
 from refunc.errors import Unsupported, refusal
 from refunc.ir.commit import Renamed, commit
 from refunc.ir.scope import Scope
 from refunc.ops import subgraphs
 from refunc.removal import boundary
-from refunc.removal.boundary import Exit
-from refunc.removal.contents import Memory
-from refunc.removal.environment import State
+from refunc.removal.contents import Contents
+from refunc.removal.environment import Environment
+from refunc.removal.exits import AsResults, CopyBack, Exit
 from refunc.removal.plan import make_plan
 from refunc.removal.reads import read
 from refunc.removal.writes import write
@@ -38,43 +37,43 @@ def remove_writes(scope: Scope, exit: Exit, found: scan.Suspects | None = None, 
     found = found or scan.suspects(scope.module)
     writes, changed = list(found.writes), False
     for node in filter(scan.inner_writes, found.higher_order):
-        if scan.written_operands(scope, node):
+        if subgraph_links.written_operands(aliases_of(scope), node):
             writes.append(node)
             continue
         for reference in subgraphs.flow_of(node).bodies:
-            inner = sharing.inner_scope(scope, node, subgraphs.body_of(reference))
-            changed |= remove_writes(inner, Exit(returned=lambda _: [])).renamed is not None
-    if exit.returned is None:
+            inner = subgraph_links.inner_scope(aliases_of(scope), node, subgraphs.body_of(reference))
+            changed |= remove_writes(inner, AsResults()).renamed is not None
+    if isinstance(exit, CopyBack):
         finished = len(writes) == len(scan.write_backs(scope.module))
     else:
-        finished = not writes and not exit.dropped and not exit.returned([])
+        finished = not writes and not (isinstance(exit, AsResults) and (exit.inputs or exit.dropped))
     if finished:
         return Report({} if changed else None)
-    state = State(scope, make_plan(scope, alias_graph(scope, writes)))
-    operands = _sweep(state, set(watched))
+    env = Environment(scope, make_plan(scope, find_regions(scope, writes)))
+    operands = _sweep(env, set(watched))
     try:
-        returned = boundary.finish(state, operands, exit)
+        returned = boundary.finish(env, operands, exit)
     except Unsupported as reason:
         if not writes:
             raise
         raise refusal(writes[-1], reason) from None
-    return Report(commit(state.stage), returned)
+    return Report(commit(env.draft), returned)
 
 
-def _sweep(state: State, watched: set[str]) -> dict[Node, Any]:
-    """Stage every visit but the output's. Returns the output's operands."""
-    for visit in state.plan.visits:
+def _sweep(env: Environment, watched: set[str]) -> dict[Node, Any]:
+    """Draft every visit but the output's. Returns the output's operands."""
+    for visit in env.plan.visits:
         node = visit.node
         if node.op == "output":
             return visit.operands
-        state.stage.at(node)
+        env.draft.at(node)
         try:
             if not visit.writes:
-                read(state, visit)
+                read(env, visit)
                 continue
-            write(state, visit, remove_writes)
+            write(env, visit, remove_writes)
             if node.name in watched and type(visit.results) is Alias:
-                value = state.stage.replaced[node] = state.value(node, visit.results, Memory.read_exactly)
+                value = env.draft.replaced[node] = env.value(node, visit.results, Contents.read_exactly)
                 value.live = True
         except Unsupported as reason:
             raise refusal(node, reason) from None

@@ -11,11 +11,11 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from refunc import _torch
-from refunc.aliasing import links as sharing
-from refunc.aliasing import scan
-from refunc.aliasing.regions import Region, alias_graph, regions
-from refunc.decompose.engine import Lowering
+from refunc.aliasing import scan, subgraph_links
+from refunc.aliasing.regions import Region, aliases_of, find_regions, inner_scopes
+from refunc.decompose.engine import Engine
 from refunc.decompose.expand import expand
+from refunc.decompose.policy import Composites, Policy
 from refunc.driver.workspace import Workspace, module_of
 from refunc.errors import SourceLine, op_name, source_line
 from refunc.ir.scope import Scope
@@ -75,12 +75,16 @@ def analyze(graph: GraphModule | ExportedProgram, example_inputs: Any = None) ->
         space = tagged_copy(graph, example_inputs)
         if any(each.writes or each.others for each in map(scan.suspects, subgraphs.all_modules(module))):
             scope = space.with_values().scope()
-            expand(Lowering({}, keep_composites=True), scope)
+            expand(Engine(Policy(composites=Composites.KEPT)), scope)
             for inner, nodes in _writes_by_scope(scope.renewed(), space.program is None):
-                aliases = alias_graph(inner, nodes)
+                own = find_regions(inner, nodes)
                 writes += [write for node in nodes if not subgraphs.name_of(node) for write in _describe(inner, node)]
-                found += [Region(*map(_originals, (r.nodes, r.writes, r.readers))) for r in regions(inner, aliases)]
-                whole.update(nx.relabel_nodes(aliases, {node: node.meta[ORIGINAL] for node in aliases}))
+                found += [Region(*map(_originals, (r.nodes, r.writes, r.readers))) for r in own]
+                for region in own:
+                    whole.add_nodes_from(_originals(region.nodes), aliases=True)
+                    whole.add_nodes_from(_originals(region.writes), writes=True)
+                    edges = aliases_of(inner).graph.out_edges(region.nodes, data="kind")
+                    whole.add_edges_from((a.meta[ORIGINAL], b.meta[ORIGINAL], {"kind": kind}) for a, b, kind in edges)
     whole.remove_edges_from(list(nx.selfloop_edges(whole)))
     return Analysis(tuple(dict.fromkeys(writes)), tuple(found), whole, (graph, example_inputs))
 
@@ -102,16 +106,18 @@ def _originals(nodes: Any) -> tuple[Node, ...]:
 
 def _writes_by_scope(scope: Scope, copies_back: bool) -> Iterator[tuple[Scope, list[Node]]]:
     found = scan.suspects(scope.module)
-    nodes = found.writes + [node for node in found.higher_order if scan.written_operands(scope, node)]
+    nodes = found.writes + [
+        node for node in found.higher_order if subgraph_links.written_operands(aliases_of(scope), node)
+    ]
     if len(nodes) > (len(scan.write_backs(scope.module)) if copies_back else 0):
         yield scope, sorted(nodes, key=scope.position.__getitem__)
-    for inner in sharing.inner_scopes(scope):
+    for inner in inner_scopes(scope):
         yield from _writes_by_scope(inner, copies_back=False)
 
 
 def _describe(scope: Scope, node: Node) -> Iterator[Write]:
     original = node.meta[ORIGINAL]
-    for target in scan.written(scope, node) or node.all_input_nodes[:1]:
-        location = sharing.locate(scope, target)
+    for target in aliases_of(scope).written(node) or node.all_input_nodes[:1]:
+        location = aliases_of(scope).locate(target)
         path = tuple(each for each in _originals(location.views) if each is not original)
         yield Write(original, location.root.meta[ORIGINAL], path, source_line(original))

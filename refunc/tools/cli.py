@@ -22,7 +22,7 @@ from refunc._torch import FakeTensor
 from refunc.driver.compare import compare
 from refunc.driver.run import functionalize
 from refunc.errors import InputError, RefuncError, brief, op_name
-from refunc.ir.layout import leaves
+from refunc.ir.nested import leaves
 from refunc.tools.analysis import Write, analyze, counted
 from refunc.tools.demo import run_demo
 from refunc.tools.files import load_program, replacing

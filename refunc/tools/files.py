@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import re
 import secrets
 import shutil
 import zipfile
@@ -16,9 +15,8 @@ from typing import IO
 import torch
 from torch.export import ExportedProgram
 
+from refunc import _torch
 from refunc.errors import InputError, brief
-
-_UNKNOWN_OP = re.compile(r"(?:failed to resolve|Unsupported target type for node.*?|target=)'?(?:torch\.ops\.)([\w.]+)")
 
 
 def load_program(path: Path) -> ExportedProgram:
@@ -71,7 +69,7 @@ def _deserialize(file: IO[bytes]) -> ExportedProgram:
         return torch.export.load(file)
     except Exception as error:
         cause = (*causes.errors, error)[0]
-        if unknown := _UNKNOWN_OP.search(f"{cause} {cause.__cause__}"):
+        if unknown := _torch.UNKNOWN_OP.search(f"{cause} {cause.__cause__}"):
             raise InputError(
                 f"it calls the unknown op {unknown[1].rstrip('.')}; name the module that defines it with --import"
             ) from error

@@ -14,9 +14,10 @@ from torch.fx import Node
 
 from refunc import _torch
 from refunc.aliasing.regions import Region
-from refunc.decompose.engine import Lowering
+from refunc.decompose.engine import Engine
+from refunc.decompose.policy import Composites, Policy
 from refunc.errors import RefuncError, op_name, source_line
-from refunc.ir.layout import example
+from refunc.ir.sizes import example
 from refunc.ops import subgraphs
 from refunc.tools.analysis import ORIGINAL, Analysis, counted, tagged_copy
 from refunc.tools.svg import drawing
@@ -53,7 +54,7 @@ def changes(analysis: Analysis, graph: Any, example_inputs: Any) -> list[Change]
     with _torch.isolated():
         space = tagged_copy(graph, example_inputs)
         old = {node for module in subgraphs.all_modules(space.module) for node in module.graph.nodes}
-        Lowering({}, keep_composites=True).run(space.with_values().scope(), space.exit)
+        Engine(Policy(composites=Composites.KEPT)).run(space.with_values().scope(), space.exit)
     nodes = [node for module in subgraphs.all_modules(space.module) for node in module.graph.nodes]
     position = {node: index for index, node in enumerate(nodes)}
     descendants = collections.defaultdict(list)

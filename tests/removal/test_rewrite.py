@@ -4,21 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cases import aliasing, workloads
-from oracle import assert_no_writes, assert_same_call, assert_surgical, aten, calls, check, module, ops, trace
+from oracle import assert_no_writes, assert_same_call, assert_surgical, aten, calls, check, module, on_copy, ops, trace
 from torch import nn
 
 import refunc
-
-
-def on_copy(write):
-    """A program that applies `write` to a copy of its first input, and returns that copy."""
-
-    def program(x, *rest):
-        y = x.clone()
-        write(y, *rest)
-        return y
-
-    return program
 
 
 def test_masked_fill_becomes_one_node():

@@ -1,0 +1,100 @@
+"""Graphs, modules and programs."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+# `map_arg` is annotated as if its function could return only what a node may hold.
+map_nodes: Callable[[Any, Callable[[Node], Any]], Any] = map_arg
+
+
+def copy_graph(graph: Graph) -> Graph:
+    """As deepcopy, which however renames a node called `input` and drops what Dynamo sets on nodes."""
+    twin = Graph(tracer_cls=graph._tracer_cls, tracer_extras=graph._tracer_extras)
+    twin._codegen = copy.deepcopy(graph._codegen)
+    copies: dict[Node, Node] = {}
+    for node in graph.nodes:
+        args, kwargs = map_arg(node.args, copies.__getitem__), map_arg(node.kwargs, copies.__getitem__)
+        made = copies[node] = add_node(twin, node.name, node.op, node.target, args, kwargs, node.type)
+        made.meta.update(node.meta)
+        if "custom" in node.meta:
+            made.meta["custom"] = copy.copy(node.meta["custom"])
+        vars(made).update(vars(node))
+    return twin
+
+
+def add_node(
+    graph: Graph,
+    name: str,
+    op: str,
+    target: Any,
+    args: Any,
+    kwargs: Any,
+    annotation: Any = None,
+    before: Node | None = None,
+) -> Node:
+    """`Graph.create_node` under exactly this name, without its costly scan of the arguments."""
+    node = Node(graph, name, op, target, args, kwargs, annotation)
+    for hook in getattr(graph.owning_module, "_create_node_hooks", ()):
+        hook(node)
+    graph._graph_namespace._used_names.add(name)
+    graph._graph_namespace.associate_name_with_obj(name, node)
+    (before or graph._root)._prepend(node)
+    graph._find_nodes_lookup_table.insert(node)
+    graph._len += 1
+    return node
+
+
+def unused_name(graph: Graph, target: Any) -> str:
+    stem = target.overloadpacket.__name__ if isinstance(target, OpOverload) else graph._target_to_str(target)
+    return graph._graph_namespace.create_name(stem, None)
+
+
+def module_around(module: GraphModule, graph: Graph) -> GraphModule:
+    """A module like `module` around `graph`: it shares the weights, and is not compiled yet."""
+    twin = type(module).__new__(type(module))
+    type(twin).__name__ = type(module).__name__
+    for name, value in vars(module).items():
+        vars(twin)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value
+    adopt_graph(twin, graph)
+    return twin
+
+
+def adopt_graph(module: GraphModule, graph: Graph) -> None:
+    """Set the graph without generating code."""
+    vars(module)["_graph"] = graph
+    graph.owning_module = module
+
+
+def container_copy(module: torch.nn.Module) -> torch.nn.Module:
+    """A copy of a plain module whose children can be replaced without touching the original."""
+    twin = copy.copy(module)
+    twin._modules = dict(module._modules)
+    return twin
+
+
+def child_modules(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def notify_replaced(module: GraphModule, old: Node, new: Node, user: Node) -> None:
+    hook: Any
+    for hook in module._replace_hooks:
+        hook(old=old, new=new.name, user=user)
+
+
+def carry_guards(source: ExportedProgram, result: ExportedProgram) -> None:
+    """Keep the input guards of a loaded program, which its shape environment no longer knows."""
+    result._guards_code = list(source._guards_code)

@@ -1,0 +1,54 @@
+"""Storages, fake tensors and tensor wrappers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return int(tensor.untyped_storage()._cdata)
+
+
+def has_data(tensor: torch.Tensor) -> bool:
+    return not (
+        tensor.is_meta or torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor)
+    )
+
+
+def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> torch.Tensor:
+    if conj:
+        torch._C._set_conj(tensor, True)
+    if neg:
+        torch._C._set_neg(tensor, True)
+    return tensor
+
+
+def fake_maker(mode: FakeTensorMode, device: torch.device) -> Callable[[torch.Tensor], FakeTensor]:
+    """A function from a meta tensor to a fake one. It copies what the slow constructor sets up once."""
+    model = FakeTensor(mode, torch.empty(0, device="meta"), device)
+
+    def make(meta: torch.Tensor) -> FakeTensor:
+        fake = torch.Tensor._make_subclass(
+            FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=model.fake_device
+        )
+        torch._C._set_throw_on_mutable_data_ptr(fake)
+        vars(fake).update(vars(model))
+        return fake
+
+    return make
+
+
+def bare(tensor: torch.Tensor) -> torch.Tensor:
+    """The fake tensor inside functionalization's wrapper."""
+    return torch._from_functional_tensor(tensor.elem) if isinstance(tensor, FunctionalTensor) else tensor
+
+
+def active_fake_mode(values: Any) -> FakeTensorMode | None:
+    return torch._guards.detect_fake_mode(values)

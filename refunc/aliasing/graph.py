@@ -1,0 +1,190 @@
+"""The alias graph: the one structure that answers who shares with whom.
+
+Vertices are fx nodes. An edge's `kind` is one of
+  view    a result of the second node lies, or may lie, in the storage of the first
+  write   the second node writes to the first
+  read    the second node only reads the first
+  shares  two inputs lie in one storage
+An edge's `links` say how each result shares; a vertex's `siblings` are the results that share with each other.
+The graph grows outward from the nodes asked about, so its size does not depend on the rest of the program.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import networkx as nx
+from torch.fx import Node
+
+from refunc.aliasing.links import Link, Sharing, Sibling, Slot, Unknown, View, picked
+from refunc.ir.layout import Layout
+from refunc.ir.scope import Placement, Scope
+from refunc.ops import effects
+from refunc.ops.effects import Kind
+from refunc.ops.step_search import follow
+from refunc.ops.steps import Step
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where a tensor lies: some views away from the node that owns its storage."""
+
+    root: Node
+    allocation: Hashable
+    start: Layout  # Of the root.
+    steps: tuple[Step, ...]
+    views: tuple[Node, ...]  # The nodes that take the steps.
+    doubts: tuple[Node, ...] = ()  # Other nodes whose storage it may share.
+
+    def placement(self, scope: Scope, fallback: Layout) -> Placement:
+        return Placement(self.allocation, follow(scope, self.start, self.steps) or fallback)
+
+
+class AliasGraph:
+    """Get one with `aliases_of`. `describe` tells what one call does."""
+
+    def __init__(self, scope: Scope, describe: Callable[[AliasGraph, Node], Sharing]) -> None:
+        self.scope, self.describe = scope, describe
+        self.graph: nx.DiGraph[Node] = nx.DiGraph()
+        self._described: set[Node] = set()
+        self._explored: set[Node] = set()
+        self._allocations: dict[Node, frozenset[Hashable]] = {}
+
+    def sources(self, node: Node) -> list[Node]:
+        """The arguments whose storage the node's results may share."""
+        return [source for source, edge in self._edges_into(node) if "links" in edge]
+
+    def written(self, node: Node) -> list[Node]:
+        """The arguments that an op, or the subgraphs of a higher-order op, write to."""
+        return [source for source, edge in self._edges_into(node) if edge["kind"] == "write"]
+
+    def links(self, node: Node) -> dict[Slot, Link]:
+        """The link of each result that has one. A `getitem` has none: ask for that of the result that it picks."""
+        found = {slot: link for _, edge in self._edges_into(node) for slot, link in edge.get("links", {}).items()}
+        return found | self.graph.nodes[node].get("siblings", {}) if node in self.graph else found
+
+    def link(self, node: Node, slot: Slot) -> Link | None:
+        for _, edge in self._edges_into(node):
+            if link := edge.get("links", {}).get(slot) or edge.get("links", {}).get(None):
+                return link
+        return self.graph.nodes[node].get("siblings", {}).get(slot) if node in self.graph else None
+
+    def locate(self, node: Node) -> Location:
+        """Follow a tensor's views up to the node that owns its storage."""
+        climbed: list[tuple[Node, tuple[Step, ...]]] = []
+        producer, slot = self._result(node)
+        while isinstance(link := self.link(producer, slot), View):
+            if effects.kind_of(producer) is not Kind.WRITER:
+                climbed.append((producer, link.steps))
+            node = link.source
+            producer, slot = self._result(node)
+        steps = tuple(step for _, each in reversed(climbed) for step in each)
+        views = tuple(view for view, _ in reversed(climbed))
+        if node in self.scope.inputs:
+            return Location(node, *self.scope.inputs[node], steps, views)
+        if isinstance(link, Sibling):
+            return Location(node, (producer, link.placement.allocation), link.placement.layout, steps, views)
+        doubts = link.sources if isinstance(link, Unknown) else ()
+        return Location(node, (producer, slot), self.scope.layout(node), steps, views, doubts)
+
+    def allocations(self, node: Node) -> frozenset[Hashable]:
+        """Every allocation that a tensor may lie in."""
+        if node not in self._allocations:
+            found, pending = set(), [node]
+            while pending:
+                location = self.locate(pending.pop())
+                if location.allocation not in found:
+                    found.add(location.allocation)
+                    pending += location.doubts
+            self._allocations[node] = frozenset(found)
+        return self._allocations[node]
+
+    def users(self, node: Node) -> Iterator[Node]:
+        """The users of the node, and of everything that may be a view of it."""
+        pending, seen = [node], {node}
+        for each in pending:
+            self._explore(each)
+            for user, edge in list(self.graph.succ[each].items()):
+                if edge["kind"] != "shares":
+                    yield user
+                if "links" in edge and user not in seen:
+                    seen.add(user)
+                    pending.append(user)
+
+    def escapes(self, node: Node) -> bool:
+        """Whether the node, or a view of it, is an output or the argument of a write."""
+        return any(user.op == "output" or effects.kind_of(user) is Kind.WRITER for user in self.users(node))
+
+    def components(self, nodes: Iterable[Node]) -> list[set[Node]]:
+        """The sets of nodes that share storage with these, or write to it. Their readers join the graph too."""
+        joined: nx.Graph[Node] = nx.Graph()
+        pending = list(dict.fromkeys(nodes))
+        seen, edges = set(pending), []
+        for node in pending:
+            self._explore(node)
+            for neighbours in (self.graph.pred[node], self.graph.succ[node]):
+                for other in neighbours:
+                    if neighbours[other]["kind"] != "read":
+                        edges.append((node, other))
+                        if other not in seen:
+                            seen.add(other)
+                            pending.append(other)
+        joined.add_nodes_from(pending)
+        joined.add_edges_from(edges)
+        return list(nx.connected_components(joined))
+
+    def _result(self, node: Node) -> tuple[Node, Slot]:
+        results, index = picked(self.scope, node) or (node, None)
+        return results, index % len(self.scope.parts(results)) if isinstance(index, int) else None
+
+    def _edges_into(self, node: Node) -> Iterable[tuple[Node, dict[str, Any]]]:
+        self._describe(node)
+        return self.graph.pred[node].items() if node in self.graph else ()
+
+    def _describe(self, node: Node) -> None:
+        """Add the edges by which the node shares with its arguments, or writes to them."""
+        if node in self._described:
+            return
+        sharing = self.describe(self, node)
+        self._described.add(node)
+        links: dict[Node, dict[Slot, Link]] = {source: {} for source in sharing.adopted}
+        if pick := picked(self.scope, node):
+            links[pick[0]] = {}
+        for slot, link in sharing.links.items():
+            if isinstance(link, Sibling):
+                self.graph.add_node(node)
+                self.graph.nodes[node].setdefault("siblings", {})[slot] = link
+            else:
+                for source in (link.source,) if isinstance(link, View) else link.sources:
+                    links.setdefault(source, {})[slot] = link
+        for target in sharing.written:
+            self.graph.add_edge(target, node, kind="write")
+        for source, own in links.items():
+            self.graph.add_edge(source, node, kind="write" if source in sharing.written else "view", links=own)
+
+    def _explore(self, node: Node) -> None:
+        """Add every edge of the node."""
+        if node in self._explored:
+            return
+        self._explored.add(node)
+        self._describe(node)
+        self.graph.add_node(node)
+        for user in node.users:
+            self._describe(user)
+            if not self.graph.has_edge(node, user):
+                self.graph.add_edge(node, user, kind="read")
+        if node in self.scope.inputs:
+            for other in self._inputs_by_allocation.pop(self.scope.inputs[node].allocation, ()):
+                if other is not node:
+                    self.graph.add_edge(node, other, kind="shares")
+
+    @cached_property
+    def _inputs_by_allocation(self) -> dict[Hashable, list[Node]]:
+        groups = collections.defaultdict(list)
+        for node, placement in self.scope.inputs.items():
+            groups[placement.allocation].append(node)
+        return groups

@@ -1,0 +1,35 @@
+"""What a caller asks of the engine."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+
+from refunc._torch import OpOverload
+from refunc.decompose.table import Entry
+from refunc.ops.selection import Selector
+
+
+class Composites(enum.Enum):
+    """What becomes of composite ops, such as `matmul`."""
+
+    AS_IN_GRAPH = enum.auto()  # KEPT if the graph given holds any, else OPENED. The driver decides.
+    OPENED = enum.auto()  # Those that an entry calls become `mm`, views and so on.
+    KEPT = enum.auto()
+    SEARCHED = enum.auto()  # Kept, unless one calls an op in the table: a tracer that follows would open it too.
+
+
+class Guards(enum.Enum):
+    """Who answers for the shape guards that an entry adds."""
+
+    OWN = enum.auto()
+    TRACER = enum.auto()  # A trace is under way, and records them.
+
+
+@dataclass(frozen=True)
+class Policy:
+    table: dict[OpOverload, Entry] = field(default_factory=dict)
+    composites: Composites = Composites.AS_IN_GRAPH
+    guards: Guards = Guards.OWN
+    only: Selector | None = None  # Which nodes of the caller's graph to decompose, if not all.
+    keep: Selector | None = None  # The writes that stay in place.

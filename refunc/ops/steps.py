@@ -1,0 +1,275 @@
+"""Views as steps that can be taken again and undone.
+
+A step is logical: it means the same on a tensor with any strides.
+"""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+
+from refunc.ir import emit
+from refunc.ir.draft import Draft
+from refunc.ir.layout import Layout, key_of
+from refunc.ir.scope import Scope
+from refunc.ir.sizes import Int, known, same
+from refunc.ir.value import Value
+
+aten = torch.ops.aten
+
+
+class Step:
+    invertible: ClassVar[bool] = True
+    whole: ClassVar[bool] = False  # The view holds every element of its parent.
+
+    @cached_property
+    def key(self) -> Any:
+        return type(self), key_of(tuple(vars(self).values()))
+
+    @property
+    def bounds(self) -> tuple[int, int] | None:
+        """The range of one dimension that it fills, if that is fixed and has no gaps."""
+        return None
+
+    def layout(self, scope: Scope, parent: Layout) -> Layout | None:
+        raise NotImplementedError
+
+    def apply(self, draft: Draft, parent: Value) -> Value:
+        raise NotImplementedError
+
+    def scatter(self, draft: Draft, parent: Value, updated: Value) -> Value:
+        """The parent, with `updated` in the place of this view."""
+        raise NotImplementedError
+
+
+def _scatter(draft: Draft, op: Any, parent: Value, updated: Value, *args: Any) -> Value:
+    if 0 in parent.info.example.stride:  # A broadcast value has no room for distinct elements.
+        parent = emit.restride(draft, parent, parent.info.contiguous)
+    result = draft.infer(op, parent, updated, *args) if any(parent.info.bits) else None
+    result = result or draft.call(op, (parent, updated, *args), {}, parent.info)
+    result.unsure = parent.unsure
+    return result
+
+
+def _from_start(index: Int, length: Int) -> Int:
+    """A possibly negative index, counted from the start."""
+    if known(index >= 0):
+        return index
+    if known(index < 0):
+        return index + length
+    return index + length * torch.sym_max(0, torch.sym_min(1, -index))
+
+
+@dataclass(frozen=True, eq=False)
+class Select(Step):
+    dim: int
+    index: Int
+
+    @property
+    def bounds(self) -> tuple[int, int] | None:
+        return (self.index, self.index + 1) if type(self.index) is int and self.index >= 0 else None
+
+    def shifted(self, by: int) -> Select:
+        return Select(self.dim, self.index - by)
+
+    def layout(self, scope: Scope, parent: Layout) -> Layout:
+        size, stride = list(parent.size), list(parent.stride)
+        start = _from_start(self.index, size.pop(self.dim))
+        offset = parent.offset + start * stride.pop(self.dim)
+        return parent.at(size, stride, offset)
+
+    def apply(self, draft: Draft, parent: Value) -> Value:
+        result = self.layout(draft.scope, parent.info)
+        return draft.call(aten.select.int, (parent, self.dim, self.index), {}, result, parent)
+
+    def scatter(self, draft: Draft, parent: Value, updated: Value) -> Value:
+        return _scatter(draft, aten.select_scatter.default, parent, updated, self.dim, self.index)
+
+
+@dataclass(frozen=True, eq=False)
+class Slice(Step):
+    dim: int
+    start: Int
+    end: Int
+    step: Int
+    length: Int
+
+    @property
+    def bounds(self) -> tuple[int, int] | None:
+        fixed = all(type(n) is int and n >= 0 for n in (self.start, self.end, self.step))
+        return (self.start, self.end) if fixed and self.step == 1 and self.start < self.end else None
+
+    def shifted(self, by: int) -> Slice:
+        return Slice(self.dim, self.start - by, self.end - by, 1, self.length)
+
+    @property
+    def _args(self) -> tuple[Int, ...]:
+        return (self.dim, self.start, self.end) + (() if same(self.step, 1) else (self.step,))
+
+    def layout(self, scope: Scope, parent: Layout) -> Layout:
+        size, stride = list(parent.size), list(parent.stride)
+        start = _from_start(self.start, size[self.dim])
+        offset = parent.offset + (start if known(start >= 0) else torch.sym_max(0, start)) * stride[self.dim]
+        size[self.dim] = self.length
+        stride[self.dim] = stride[self.dim] * self.step
+        return parent.at(size, stride, offset)
+
+    def apply(self, draft: Draft, parent: Value) -> Value:
+        return draft.call(aten.slice.Tensor, (parent, *self._args), {}, self.layout(draft.scope, parent.info), parent)
+
+    def scatter(self, draft: Draft, parent: Value, updated: Value) -> Value:
+        return _scatter(draft, aten.slice_scatter.default, parent, updated, *self._args)
+
+
+@dataclass(frozen=True, eq=False)
+class Permute(Step):
+    dims: tuple[int, ...]
+    whole = True
+
+    def layout(self, scope: Scope, parent: Layout) -> Layout:
+        return emit.permuted(parent, self.dims)
+
+    def apply(self, draft: Draft, parent: Value) -> Value:
+        return emit.permute(draft, parent, self.dims)
+
+    def scatter(self, draft: Draft, parent: Value, updated: Value) -> Value:
+        return emit.permute(draft, updated, emit.inverse_order(self.dims))
+
+
+@dataclass(frozen=True, eq=False)
+class Reshape(Step):
+    size: tuple[Int, ...]
+    whole = True
+
+    def layout(self, scope: Scope, parent: Layout) -> Layout | None:
+        if parent.is_contiguous:
+            return parent.at(self.size, parent.fresh(self.size).stride, parent.offset)
+        return emit.view_layout(scope, aten.view.default, parent, list(self.size))
+
+    def apply(self, draft: Draft, parent: Value) -> Value:
+        return emit.reshape(draft, parent, self.size)
+
+    def scatter(self, draft: Draft, parent: Value, updated: Value) -> Value:
+        return emit.reshape(draft, updated, parent.info.size, like=self.layout(draft.scope, parent.info))
+
+
+@dataclass(frozen=True, eq=False)
+class Detach(Step):
+    """Each detached tensor has a history of its own, so no two of these steps are equal."""
+
+    whole = True
+
+    @cached_property
+    def key(self) -> Any:
+        return self
+
+    def layout(self, scope: Scope, parent: Layout) -> Layout:
+        return parent
+
+    def apply(self, draft: Draft, parent: Value) -> Value:
+        history = draft.memo.get(self)
+        return emit.detach(draft, parent) if history is None else emit.untracked(draft, history, parent)
+
+    def scatter(self, draft: Draft, parent: Value, updated: Value) -> Value:
+        if updated.grad and draft.scope.grad_inputs:  # It costs the aliasing, so not on a mere guess.
+            draft.memo[self] = updated
+        return emit.untracked(draft, parent, updated)
+
+
+@dataclass(frozen=True, eq=False)
+class _Call(Step):
+    """A step that calls one view op."""
+
+    op: Any
+    args: tuple[Any, ...] = ()
+
+    def layout(self, scope: Scope, parent: Layout) -> Layout | None:
+        return emit.view_layout(scope, self.op, parent, *self.args)
+
+    def apply(self, draft: Draft, parent: Value) -> Value:
+        return emit.view(draft, self.op, parent, *self.args)
+
+
+class Diagonal(_Call):
+    def scatter(self, draft: Draft, parent: Value, updated: Value) -> Value:
+        return _scatter(draft, aten.diagonal_scatter.default, parent, updated, *self.args)
+
+
+class Reinterpret(_Call):
+    """The same bytes as another dtype, or under a lazy conjugation or negation."""
+
+    whole = True
+
+    def scatter(self, draft: Draft, parent: Value, updated: Value) -> Value:
+        if self.op is aten.view.dtype:  # Autograd does not look through it.
+            return emit.untracked(draft, parent, _bitcast(draft, updated, parent.info.dtype))
+        to_real, to_complex = aten.view_as_real.default, aten.view_as_complex.default
+        return emit.view(draft, {to_real: to_complex, to_complex: to_real}.get(self.op, self.op), updated)
+
+    def apply(self, draft: Draft, parent: Value) -> Value:
+        return _bitcast(draft, parent, *self.args) if self.op is aten.view.dtype else super().apply(draft, parent)
+
+
+def _bitcast(draft: Draft, value: Value, dtype: torch.dtype) -> Value:
+    resolved = emit.restride(draft, value, value.info.dense) if any(value.info.bits) else value
+    return emit.view(draft, aten.view.dtype, resolved, dtype)
+
+
+class Repeating(_Call):
+    """A view that may show one element several times. A write through it is placed by geometry."""
+
+    invertible = False
+
+
+@dataclass(frozen=True, eq=False)
+class Strided(Step):
+    """Any elements of a flat parent: the fallback where no plainer step will do."""
+
+    size: tuple[Int, ...]
+    stride: tuple[Int, ...]
+    start: Int
+
+    def layout(self, scope: Scope, parent: Layout) -> Layout:
+        return parent.at(self.size, self.stride, parent.offset + self.start)
+
+    def apply(self, draft: Draft, parent: Value) -> Value:
+        flat = (
+            parent
+            if emit.has_strides(parent, parent.info.contiguous)
+            else emit.copy(draft, parent, parent.info.contiguous)
+        )
+        result = self.layout(draft.scope, flat.info)
+        # Slicing first keeps the offset relative, so it is right wherever an input lies in its storage.
+        if not same(self.start, 0):
+            flat = Slice(0, self.start, sys.maxsize, 1, flat.info.size[0] - self.start).apply(draft, flat)
+        return draft.call(aten.as_strided.default, (flat, list(self.size), list(self.stride)), {}, result, flat)
+
+    def scatter(self, draft: Draft, parent: Value, updated: Value) -> Value:
+        # index_put, unlike as_strided_scatter, has the right gradient and needs no particular storage.
+        def arange(*bounds: Int, length: Int) -> Value:
+            options = {"device": parent.info.device}
+            return draft.call(aten.arange.start_step, bounds, options, parent.info.fresh([length], torch.int64))
+
+        index = arange(self.start, self.start + 1, length=1)
+        index = emit.reshape(draft, index, [])
+        for length, stride in zip(self.size, self.stride):
+            offsets = draft.infer(aten.mul.Tensor, arange(0, length, length=length), stride)
+            index = draft.infer(aten.add.Tensor, emit.reshape(draft, index, [*index.info.size, 1]), offsets)
+        return draft.infer(aten.index_put.default, parent, [index], updated)
+
+
+@dataclass(frozen=True, eq=False)
+class Anywhere(Step):
+    """A view given by its place in the storage, as by as_strided. Planning turns it into real steps."""
+
+    place: Layout
+    relative: bool  # Whether the offset counts from the parent's.
+
+    def layout(self, scope: Scope, parent: Layout) -> Layout:
+        place = self.place
+        start = parent.offset * parent.dtype.itemsize // place.dtype.itemsize if self.relative else 0
+        return place.at(place.size, place.stride, start + place.offset)

@@ -1,0 +1,43 @@
+"""Writes at sizes and positions that are known only at run time."""
+
+import torch
+from oracle import check_export
+from torch.export import Dim
+
+
+def test_writes_at_dynamic_positions():
+    def forward(self, x):
+        y = x.clone()
+        half = x.shape[0] // 2
+        y[half:].mul_(2)
+        y[-1].zero_()
+        y.view(-1)[::2].add_(1)
+        y[0] = 3
+        y[1] = 4
+        return y.t()
+
+    check_export(forward, (torch.randn(6, 3),), (torch.randn(11, 3),), dynamic_shapes=({0: Dim.DYNAMIC},))
+
+
+def test_write_at_a_position_from_the_data():
+    def forward(self, x, position):
+        start = position.item()
+        torch._check(start >= 0)
+        torch._check(start <= 6)
+        self.cache[start : start + 2] = x
+        self.cache[start].mul_(2)
+        return self.cache[: start + 2].sum()
+
+    check_export(
+        forward, (torch.randn(2), torch.tensor(1)), (torch.randn(2), torch.tensor(5)), buffers={"cache": torch.zeros(8)}
+    )
+
+
+def test_write_through_a_view_of_a_data_dependent_size():
+    def forward(self, x):
+        positions = (x > 0).nonzero()
+        positions[:, 0].add_(5)
+        positions.t()[1].neg_()
+        return positions
+
+    check_export(forward, (torch.randn(3, 4),), (torch.randn(3, 4),), (-torch.ones(3, 4),))

@@ -1,0 +1,29 @@
+"""`analyze`."""
+
+import networkx as nx
+import torch
+from cases import two_writes
+
+import refunc
+
+
+def test_analysis_describes_each_write_with_the_callers_nodes():
+    program = two_writes.exported()
+    text = str(program)
+    analysis = refunc.analyze(program)
+    first, second = analysis.writes
+    assert first.node in program.graph.nodes and str(program) == text
+    assert (first.node.name, first.base.name, [view.name for view in first.path]) == ("mul_", "add", ["t", "select"])
+    assert first.source.code == "y.t()[0].mul_(2)" and second.base.name == "b_total"
+    assert [node.name for node in analysis.regions[0].nodes] == ["add", "t", "select", "mul_"]
+    assert isinstance(analysis.graph, nx.DiGraph)
+    assert analysis.graph.edges[first.path[-1], first.node]["kind"] == "write"
+    assert "t > select" in str(analysis) and "two_writes.py" in str(analysis)
+    assert "<svg" in analysis._repr_html_()
+    assert str(refunc.analyze(refunc.functionalize(program))) == "no writes"
+
+
+def test_analysis_of_python_level_calls():
+    graph = torch.fx.symbolic_trace(lambda x: (x + 1).t().add_(1))
+    (write,) = refunc.analyze(graph, (torch.ones(2, 2),)).writes
+    assert (write.node.target, write.base.name, [view.name for view in write.path]) == ("add_", "add", ["t"])
