@@ -16,6 +16,7 @@ from .dispatch import *
 from .graphs import *
 from .higher_order_ops import *
 from .operators import *
+from .proofs import *
 from .shapes import *
 from .tables import *
 from .tensors import *

@@ -21,7 +21,7 @@ import networkx as nx
 from torch.fx import Node
 
 from refunc.aliasing.links import Link, Sharing, Sibling, Slot, Unknown, View, picked
-from refunc.ir.layout import Layout
+from refunc.ir.layout import Info, Layout
 from refunc.ir.scope import Placement, Scope
 from refunc.ops import effects
 from refunc.ops.effects import Kind
@@ -35,13 +35,14 @@ class Location:
 
     root: Node
     allocation: Hashable
-    start: Layout  # Of the root.
+    start: Info  # What the root is.
     steps: tuple[Step, ...]
     views: tuple[Node, ...]  # The nodes that take the steps.
     doubts: tuple[Node, ...] = ()  # Other nodes whose storage it may share.
 
     def placement(self, scope: Scope, fallback: Layout) -> Placement:
-        return Placement(self.allocation, follow(scope, self.start, self.steps) or fallback)
+        reached = follow(scope, self.start, self.steps) if isinstance(self.start, Layout) else None
+        return Placement(self.allocation, reached or fallback)
 
 
 class AliasGraph:
@@ -89,7 +90,7 @@ class AliasGraph:
         if isinstance(link, Sibling):
             return Location(node, (producer, link.placement.allocation), link.placement.layout, steps, views)
         doubts = link.sources if isinstance(link, Unknown) else ()
-        return Location(node, (producer, slot), self.scope.layout(node), steps, views, doubts)
+        return Location(node, (producer, slot), self.scope.info(node), steps, views, doubts)
 
     def allocations(self, node: Node) -> frozenset[Hashable]:
         """Every allocation that a tensor may lie in."""

@@ -13,6 +13,8 @@ from refunc._torch import OpOverload, OpOverloadPacket, overloads
 from refunc.aliasing.storage import Alias
 from refunc.errors import Unsupported, op_name
 from refunc.ir import overlap
+from refunc.ir.emit import expanded
+from refunc.ir.lattice import Answer
 from refunc.ops import effects
 
 aten = torch.ops.aten
@@ -44,7 +46,7 @@ def check(op: OpOverload, uses: Sequence[Use], one_value: bool) -> bool:
     by_storage = collections.defaultdict(list)
     for use in uses:
         by_storage[use.alias.storage].append(use)
-        if use.written and not idempotent and overlap.overlaps_itself(use.alias.layout):
+        if use.written and not idempotent and overlap.may_overlap_itself(use.alias.layout):
             nodes = (each.node for each in use.alias.path())
             views = [op_name(node.target) for node in nodes if node and node.op == "call_function"]
             raise Unsupported(
@@ -54,7 +56,7 @@ def check(op: OpOverload, uses: Sequence[Use], one_value: bool) -> bool:
     in_turn = False
     for group in by_storage.values():
         for target, other in itertools.permutations(group, 2):
-            if not target.written or not overlap.overlap(target.alias.layout, other.alias.layout):
+            if not target.written or not overlap.may_overlap(target.alias.layout, other.alias.layout):
                 continue
             if _is_foreach(op) and None not in (target.position, other.position) and target.position != other.position:
                 in_turn = True
@@ -92,7 +94,10 @@ def _may_overlap(op: OpOverload, target: Use, operand: Use) -> bool:
     if packet in (aten.fill_, aten.index_fill_, aten.masked_fill_) and read.rank == 0:
         return True  # The kernel takes the number out first.
     if packet in _ELEMENTWISE or _is_foreach(op) or _is_pointwise(op):
-        return written.same_elements(read) or not overlap.order_matters(written, read, copying=packet is aten.copy_)
+        return (
+            written.same_elements(read)
+            or overlap.order_matters(written, expanded(read, written.size), copying=packet is aten.copy_) is Answer.NO
+        )
     # An op that has an in-place form may as well be given its first argument as `out`.
     has_in_place = op.namespace == "aten" and hasattr(aten, f"{packet.__name__}_")
     first = operand.argument == effects.signature(op).names[0]

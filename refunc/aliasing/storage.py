@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from refunc.errors import InputError, Unsupported
 from refunc.ir import overlap
+from refunc.ir.lattice import Answer
 from refunc.ir.layout import Layout
 from refunc.ir.scope import Scope, is_input
 from refunc.ir.sizes import Int, example, known
@@ -126,7 +127,7 @@ class Storages:
                 alias = self.place(alias.storage, layout, alias.detached, growing=growing)
                 alias = Alias(alias.storage, layout, alias, detached=alias.detached, absolute=True)
             else:
-                if type(step) is Detach and alias.repeats and not overlap.overlaps_itself(layout):
+                if type(step) is Detach and alias.repeats and not overlap.may_overlap_itself(layout):
                     alias = self.place(alias.storage, layout, alias.detached)  # Writes must pass this very step.
                 repeats = alias.repeats or not step.invertible
                 alias = Alias(alias.storage, layout, alias, step, repeats=repeats, detached=alias.detached)
@@ -141,7 +142,7 @@ class Storages:
         """The alias with this layout, reached from the base by steps that can all be undone."""
         parts = [root.layout for root in storage.roots]
         uninitialized = growing or getattr(storage.roots[0].node, "target", None) in _ALLOCATE_GAPS
-        if (storage.external or not uninitialized) and not overlap.covers(parts, layout):
+        if (storage.external or not uninitialized) and overlap.within(layout, parts) is Answer.NO:
             raise Unsupported(
                 f"It reaches storage outside `{storage.roots[0].node}`, which the graph cannot see as a tensor. "
                 "Pass in the whole tensor, and take the slice inside the graph."
@@ -172,10 +173,5 @@ def _overlapping_groups(roots: Sequence[Root]) -> list[list[Root]]:
     """Tensors that share an allocation but no element, like packed weights, are independent."""
     graph: nx.Graph = nx.Graph()
     graph.add_nodes_from(range(len(roots)))
-    reaching: list[int] = []
-    for index in sorted(graph, key=lambda i: overlap.first_byte(roots[i][2].example)):
-        layout = roots[index][2]
-        reaching = [i for i in reaching if overlap.end_byte(roots[i][2].example) > overlap.first_byte(layout.example)]
-        graph.add_edges_from((index, i) for i in reaching if overlap.overlap(roots[i][2], layout))
-        reaching.append(index)
+    graph.add_edges_from(overlap.neighbours([layout.example for _, _, layout in roots]))
     return [[roots[index] for index in sorted(group)] for group in nx.connected_components(graph)]

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from refunc import _torch
 from refunc.aliasing.regions import aliases_of
@@ -29,13 +27,13 @@ SHAPE_READERS = {
 }  # fmt: skip
 
 
-def packet_of(node: Node) -> Any:
+def packet_of(node: Node) -> _torch.OpOverloadPacket | None:
     """The node's ATen op, or None if it is any other kind of call."""
     op = _torch.aten_op(node.target)
     return op.overloadpacket if op is not None and op.namespace == "aten" else None
 
 
-def tolerates(scope: Scope, node: Node, changed: Mapping[Node, Any]) -> bool:
+def tolerates(scope: Scope, node: Node, changed: Mapping[Node, Layout]) -> bool:
     """Whether the node's results keep their values and strides with these layouts as arguments."""
     op, packet = _torch.aten_op(node.target), packet_of(node)
     if op is None or packet is None or packet in STORAGE_READERS or packet in _STRIDE_READERS:
@@ -46,7 +44,9 @@ def tolerates(scope: Scope, node: Node, changed: Mapping[Node, Any]) -> bool:
         return False
     try:
         before = scope.fakes.infer(op, *scope.infos((node.args, node.kwargs)))
-        after = scope.fakes.infer(op, *map_arg((node.args, node.kwargs), lambda n: changed.get(n) or scope.info(n)))
+        after = scope.fakes.infer(
+            op, *_torch.map_nodes((node.args, node.kwargs), lambda n: changed.get(n) or scope.info(n))
+        )
     except FakeRunError:
         return False  # It rejects these strides.
     pairs = zip(leaves(before.result, Layout), leaves(after.result, Layout))

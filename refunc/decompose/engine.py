@@ -30,7 +30,7 @@ from refunc.ir.fakes import Fakes
 from refunc.ir.layout import key_of
 from refunc.ir.modes import DEFAULT_MODE, Mode
 from refunc.ir.nested import leaves
-from refunc.ir.overlap import overlaps_itself
+from refunc.ir.overlap import may_overlap_itself
 from refunc.ir.scope import Scope
 from refunc.ops import effects, record
 from refunc.ops.propagate import refresh_values
@@ -103,7 +103,7 @@ class Engine:
             with self.guarded(fakes):
                 recording = run(function)
                 # Writes to arguments are dropped below, but an expanded tensor cannot be written at all.
-                if not writes and any(map(overlaps_itself, recording.written_inputs())):
+                if not writes and any(map(may_overlap_itself, recording.written_inputs())):
                     recording = run(table.on_dense_arguments(function))
             if recording.result is NotImplemented:
                 return None

@@ -20,7 +20,7 @@ from refunc.ir.commit import Renamed, commit
 from refunc.ir.draft import Draft
 from refunc.ir.layout import Layout, described
 from refunc.ir.nested import leaves, mapped
-from refunc.ir.overlap import overlaps_itself
+from refunc.ir.overlap import may_overlap_itself
 from refunc.ir.scope import Scope
 from refunc.ir.sizes import SYMBOLIC, same, same_shape
 from refunc.ir.value import Value
@@ -132,7 +132,7 @@ def _laid_out(draft: Draft, value: Any, wanted: Any) -> Any:
     if not isinstance(value.info, Layout) or not same_shape(value.info.size, wanted.size):
         return value
     if not value.info.same_strides(wanted):
-        return emit.restride(draft, value, wanted.contiguous if overlaps_itself(wanted) else wanted.dense)
+        return emit.restride(draft, value, wanted.contiguous if may_overlap_itself(wanted) else wanted.dense)
     misplaced = wanted.is_dense and same(wanted.offset, 0) and not same(value.info.offset, 0)
     return emit.copy(draft, value, wanted) if misplaced else value
 

@@ -14,7 +14,7 @@ from refunc.errors import DecompositionError, InputError, Unsupported
 from refunc.ir.fakes import share_storage
 from refunc.ir.layout import Layout, described, layout_of
 from refunc.ir.nested import leaves, mapped
-from refunc.ir.overlap import overlaps_itself
+from refunc.ir.overlap import may_overlap_itself
 from refunc.ir.sizes import same_shape
 from refunc.ops import effects
 
@@ -72,7 +72,7 @@ def on_dense_arguments(entry: Entry) -> Entry:
     """The entry, on copies of the arguments whose elements repeat."""
 
     def spread(leaf: Any) -> Any:
-        return leaf.clone() if torch.is_tensor(leaf) and overlaps_itself(layout_of(leaf)) else leaf
+        return leaf.clone() if torch.is_tensor(leaf) and may_overlap_itself(layout_of(leaf)) else leaf
 
     return lambda *args, **kwargs: entry(*mapped(spread, args), **mapped(spread, kwargs))
 

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import copy
 import operator
-from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
 from refunc import _torch
-from refunc.ir.draft import ATTRIBUTE, Draft
+from refunc.ir.draft import Draft, get_attr
 from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves, mapped
-from refunc.ir.value import Value, swapped
+from refunc.ir.value import Arguments, Keywords, Value, swapped
 
 # These describe a node's own value or op. The rest of `meta` is provenance.
 _NOT_PROVENANCE = frozenset(
@@ -34,7 +33,7 @@ def composed(first: Renamed, second: Renamed) -> Renamed:
 def commit(draft: Draft) -> dict[str, str]:
     """Edit the graph, without generating code. Returns the new name of each replaced node."""
     nodes = list(draft.scope.position)
-    calls = _needed_calls(draft)
+    calls = needed_calls(draft)
     reused = {value.reuses for value in calls}
     idle = {node for node in draft.spare if not node.users}
     following = nodes[0]
@@ -51,10 +50,12 @@ def commit(draft: Draft) -> dict[str, str]:
     for node, (args, kwargs) in draft.rewired.items():
         _set_arguments(draft, node, args, kwargs)
     _erase(draft, reused, idle)
+    for path, content in draft.replaced_attributes.items():
+        draft.scope.module.set_submodule(path, content)
     return {old.name: new.node.name for old, new in draft.replaced.items() if new and new.node}
 
 
-def _needed_calls(draft: Draft) -> list[Value]:
+def needed_calls(draft: Draft) -> list[Value]:
     for value in leaves(list(draft.rewired.values()), Value):
         value.live = True
     for value in reversed(draft.calls):
@@ -64,12 +65,8 @@ def _needed_calls(draft: Draft) -> list[Value]:
     return [value for value in draft.calls if value.live]
 
 
-def _nodes(arguments: Any) -> Any:
-    return swapped(arguments, "node")
-
-
-def _set_arguments(draft: Draft, node: Node, args: Any, kwargs: Any) -> None:
-    args = _nodes(tuple(args))
+def _set_arguments(draft: Draft, node: Node, given: Arguments, kwargs: Keywords) -> None:
+    args = swapped(tuple(given), "node")
     if node.op == "output":
         # `mapped` makes plain tuples, and the graph may return named ones.
         old, new = leaves(node.args, Node), leaves(args, Node)
@@ -80,17 +77,17 @@ def _set_arguments(draft: Draft, node: Node, args: Any, kwargs: Any) -> None:
                 _torch.notify_replaced(draft.scope.module, before, after, node)
     node.args = args
     if kwargs or node.kwargs:
-        node.kwargs = _nodes(kwargs)
+        node.kwargs = swapped(kwargs, "node")
 
 
 def _create(draft: Draft, value: Value, following: Node) -> Node:
     graph, target = draft.scope.graph, value.target
     device = draft.scope.modes.after(value.anchor).casts(target)
-    if target is ATTRIBUTE or device:
+    if target is get_attr or device:
         with graph.inserting_before(following):
-            node = _without_autocast(draft, value, device) if device else _fetch(draft, value.args[0])
+            node = _without_autocast(draft, value, device) if device else _fetch(draft, str(value.args[0]))
     else:
-        args, kwargs = _nodes(value.args), _nodes(value.kwargs)
+        args, kwargs = swapped(value.args, "node"), swapped(value.kwargs, "node")
         node = _torch.add_node(
             graph, _torch.unused_name(graph, target), "call_function", target, args, kwargs, before=following
         )
@@ -110,16 +107,16 @@ def _describe(draft: Draft, value: Value, node: Node) -> None:
             if key not in _NOT_PROVENANCE:
                 node.meta[key] = copy.copy(entry) if type(entry) in (dict, list) else entry
     if not isinstance(value.info, torch.nn.Module):
-        node.meta["val"] = _fake_value(draft, value)
+        node.meta["val"] = _fake_value(draft, value, node)
     if value.bindings:
         node.meta["unbacked_bindings"] = value.bindings
 
 
-def _fake_value(draft: Draft, value: Value) -> Any:
+def _fake_value(draft: Draft, value: Value, node: Node) -> object:
     if value.target is operator.getitem:
-        return value.args[0].node.meta["val"][value.args[1]]
-    if value.target is torch.ops.aten.copy_.default and "val" in value.args[0].node.meta:
-        return value.args[0].node.meta["val"]
+        return node.all_input_nodes[0].meta["val"][node.args[1]]
+    if value.target is torch.ops.aten.copy_.default and "val" in node.all_input_nodes[0].meta:
+        return node.all_input_nodes[0].meta["val"]
     if value.base is None and type(value.info) is Layout:
         return draft.fakes.tensor(value.info)
     within = None
@@ -135,13 +132,14 @@ def _without_autocast(draft: Draft, value: Value, device: str) -> Node:
     for each, slot in slots.items():
         slot.meta["val"] = draft.fakes.materialize(each.info)
     args, kwargs = mapped(lambda leaf: slots[leaf] if type(leaf) is Value else leaf, (value.args, value.kwargs))
+    assert value.target is not None
     call = inner.call_function(value.target, args, kwargs)
     _describe(draft, value, call)
     several = isinstance(value.info, list | tuple)
-    results = [_item(call, index) for index in range(len(value.info))] if several else [call]
+    results = [_item(call, index) for index in range(len(value.parts))] if several else [call]
     inner.output(tuple(results))
     body = draft.attribute(GraphModule(torch.nn.Module(), inner), None, "uncast")
-    fetched = _fetch(draft, body.args[0])
+    fetched = _fetch(draft, str(body.args[0]))
     operands = (device, None, False, None, fetched, *(each.node for each in slots))
     region = draft.scope.graph.call_function(_torch.higher_order("wrap_with_autocast"), operands)
     region.meta.update(call.meta, val=tuple(result.meta["val"] for result in results))

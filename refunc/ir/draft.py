@@ -9,25 +9,26 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Container, Hashable, Iterator
-from typing import Any
 
 import torch
 from torch.fx import Node
 
-from refunc.ir.layout import Layout
+from refunc.ir.layout import Info, Layout
 from refunc.ir.nested import leaves, mapped
 from refunc.ir.scope import Scope, is_input
-from refunc.ir.sizes import SYMBOLIC
+from refunc.ir.sizes import SYMBOLIC, Symbolic
 from refunc.ir.symbols import Symbols
-from refunc.ir.value import Argument, Value, swapped
-
-ATTRIBUTE = "get_attr"
+from refunc.ir.value import Argument, Arguments, Bindings, Keywords, Target, Value, swapped
 
 
-_INPUTS = (Value, *SYMBOLIC)
+def get_attr(path: str) -> object:
+    """Never called: it is the target of a drafted call that fetches an attribute of the module."""
 
 
-def _has_floats(info: Any) -> bool:
+_INPUTS: tuple[type[Value | Symbolic], ...] = (Value, *SYMBOLIC)
+
+
+def _has_floats(info: Info) -> bool:
     return any(each.dtype.is_floating_point or each.dtype.is_complex for each in leaves(info, Layout))
 
 
@@ -36,15 +37,16 @@ class Draft:
         self.scope = scope
         self.fakes = scope.fakes
         self.calls: list[Value] = []
-        self.rewired: dict[Node, tuple[Any, Any]] = {}
+        self.rewired: dict[Node, tuple[Arguments, Keywords]] = {}
         self.replaced: dict[Node, Value | None] = {}  # Nodes that go, and what stands for each.
         self.spare: set[Node] = set()  # Views that go if nothing needs them.
         self.aliased: Container[Node] = ()  # Nodes in a storage that is written.
         self.reused: set[Node] = set()
         self.claimed: set[Node] = set()  # Reused, or depended on as they stand.
-        self.attributes: dict[str, Any] = {}
+        self.attributes: dict[str, torch.Tensor | torch.nn.Module] = {}
+        self.replaced_attributes: dict[str, torch.nn.Module] = {}
         self.needs_grad: set[Node] = set()
-        self.memo: dict[Hashable, Any] = {}
+        self.memo: dict[Hashable, Value] = {}
         self.origin: Node | None = None
         self.start = next(i for node, i in scope.position.items() if not is_input(node)) - 1
         self.now = self.anchor = self.start  # How far the caller's sweep is, and where calls go.
@@ -74,10 +76,13 @@ class Draft:
             value.grad = node in self.needs_grad and _has_floats(value.info)
         return value
 
-    def call(self, target: Any, args: Any, kwargs: Any, info: Any, view_of: Value | None = None) -> Value:
+    def call(
+        self, target: Target, args: Arguments, kwargs: Keywords, info: Info, view_of: Value | None = None
+    ) -> Value:
         """Draft a call whose result is known. Arguments may hold Values and raw SymInts."""
-        inputs = leaves((*args, kwargs) if kwargs else args, _INPUTS)
-        if set(map(type, inputs)) - {Value}:
+        variables = leaves((*args, kwargs) if kwargs else args, _INPUTS)
+        inputs = [each for each in variables if isinstance(each, Value)]
+        if len(inputs) < len(variables):
             args, kwargs = mapped(self._resolve, (args, kwargs))
             inputs = leaves((args, kwargs), Value)
         value = Value(info, self.anchor)
@@ -95,7 +100,7 @@ class Draft:
         self.calls.append(value)
         return value
 
-    def infer(self, target: Any, *args: Any, **kwargs: Any) -> Value:
+    def infer(self, target: Target, /, *args: Argument, **kwargs: Argument) -> Value:
         """Draft a call, and work out its result on fake tensors."""
         result, shares = self.fakes.infer(target, swapped(args, "info"), swapped(kwargs, "info"))
         view_of = None
@@ -103,8 +108,9 @@ class Draft:
             view_of = [each for each in leaves((args, kwargs), Value) if type(each.info) is Layout][shares]
         return self.call(target, args, kwargs, result, view_of)
 
-    def reuse(self, node: Node, args: Any, kwargs: Any, info: Any, view_of: Value | None = None) -> Value:
+    def reuse(self, node: Node, args: Arguments, kwargs: Keywords, info: Info, view_of: Value | None = None) -> Value:
         """Draft `node` itself with other arguments, which must all come before it."""
+        assert callable(node.target)
         with self.after(self.scope.position[node]):
             value = self.call(node.target, args, kwargs, info, view_of)
         value.reuses = node
@@ -116,7 +122,7 @@ class Draft:
         """One result of a call that has several, through the getitem node `via` if it is free."""
         key = operator.getitem, results, index
         if key not in self.memo:
-            info = results.info[index]
+            info = results.parts[index]
             if via is not None and via.args[0] is results.node and via not in self.reused:
                 value = self.unchanged(via)
             elif via is not None and via not in self.claimed and results.anchor < self.scope.position[via]:
@@ -139,9 +145,9 @@ class Draft:
                 pending += each.all_input_nodes if each not in self.rewired else ()
         return self.existing(node)
 
-    def attribute(self, content: Any, info: Any, stem: str) -> Value:
+    def attribute(self, content: torch.Tensor | torch.nn.Module, info: Info, stem: str) -> Value:
         """Draft a new attribute of the module, such as a constant or a subgraph."""
-        key = ATTRIBUTE, id(content)
+        key = get_attr, id(content)
         if key not in self.memo:
             names = (f"{stem}_{i}" for i in range(len(self.attributes), 1 << 62))
             name = next(n for n in names if n not in self.attributes and not hasattr(self.scope.module, n))
@@ -149,15 +155,19 @@ class Draft:
             self.memo[key] = self.fetch(name, info)
         return self.memo[key]
 
-    def fetch(self, path: str, info: Any) -> Value:
-        return self.call(ATTRIBUTE, (path,), {}, info)
+    def replace_attribute(self, path: str, content: torch.nn.Module) -> None:
+        """At the commit, put this subgraph in the place of the module's own child."""
+        self.replaced_attributes[path] = content
 
-    def introduce(self, value: Value, bindings: Any) -> None:
+    def fetch(self, path: str, info: Info) -> Value:
+        return self.call(get_attr, (path,), {}, info)
+
+    def introduce(self, value: Value, bindings: Bindings) -> None:
         """Note that `value` is where these data-dependent symbols come from."""
         value.bindings = bindings
         self._offer(value)
 
-    def rewire(self, node: Node, args: Any, kwargs: Any) -> None:
+    def rewire(self, node: Node, args: Arguments, kwargs: Keywords) -> None:
         self.rewired[node] = mapped(self._resolve, (args, kwargs))
 
     def _resolve(self, leaf: Argument) -> Argument:

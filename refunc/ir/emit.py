@@ -6,25 +6,25 @@ Each is differentiable and in core ATen, and does nothing where nothing is neede
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from refunc.errors import FakeRunError, Unsupported
 from refunc.ir.draft import Draft
 from refunc.ir.layout import Layout, described, layout
+from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope
 from refunc.ir.sizes import Int, same, same_shape
-from refunc.ir.value import Value
+from refunc.ir.value import Argument, Target, Value
 
 aten = torch.ops.aten
 _CHANNELS_LAST = {4: (torch.channels_last, (0, 2, 3, 1)), 5: (torch.channels_last_3d, (0, 2, 3, 4, 1))}
 
 
-def view_layout(scope: Scope, op: Any, parent: Layout, *args: Any) -> Layout | None:
+def view_layout(scope: Scope, op: Target, parent: Layout, *args: Argument) -> Layout | None:
     """The layout of a view of `parent`, or None if its strides do not allow that view."""
     try:
-        if parent.static and not any(isinstance(n, torch.SymInt) for a in args if type(a) is list for n in a):
+        if parent.static and not leaves(args, torch.SymInt):
             meta = torch.empty(parent.offset + parent.span, dtype=parent.dtype, device="meta")
             meta = meta.as_strided(parent.size, parent.stride, parent.offset)
             view = described(op(meta.conj() if parent.conj else meta, *args))
@@ -36,14 +36,14 @@ def view_layout(scope: Scope, op: Any, parent: Layout, *args: Any) -> Layout | N
         return None
 
 
-def view(draft: Draft, op: Any, value: Value, *args: Any, like: Layout | None = None) -> Value:
+def view(draft: Draft, op: Target, value: Value, *args: Argument, like: Layout | None = None) -> Value:
     """A view that needs particular strides. The value is copied, as `like` if given, if it lacks them."""
-    for wanted in (None, *([like.dense] if like else []), value.info.contiguous):
+    for wanted in (None, *([like.dense] if like else []), value.layout.contiguous):
         source = value if wanted is None else restride(draft, value, wanted)
-        result = None if source.unsure else view_layout(draft.scope, op, source.info, *args)
+        result = None if source.unsure else view_layout(draft.scope, op, source.layout, *args)
         if result is not None:
             return draft.call(op, (source, *args), {}, result, source)
-    source = copy(draft, value, value.info.contiguous)  # Only its offset can still be in the way.
+    source = copy(draft, value, value.layout.contiguous)  # Only its offset can still be in the way.
     try:
         return draft.infer(op, source, *args)
     except FakeRunError as error:
@@ -51,12 +51,12 @@ def view(draft: Draft, op: Any, value: Value, *args: Any, like: Layout | None = 
 
 
 def reshape(draft: Draft, value: Value, size: Sequence[Int], like: Layout | None = None) -> Value:
-    if same_shape(value.info.size, size):
+    if same_shape(value.layout.size, size):
         return value
     if value.target is aten.view.default and value.reuses is None:
-        return reshape(draft, value.args[0], size)
-    if value.info.is_contiguous and not value.unsure:
-        result = value.info.at(size, value.info.fresh(size).stride, value.info.offset)
+        return reshape(draft, value.inputs[0], size)
+    if value.layout.is_contiguous and not value.unsure:
+        result = value.layout.at(size, value.layout.fresh(size).stride, value.layout.offset)
         return draft.call(aten.view.default, (value, list(size)), {}, result, value)
     return view(draft, aten.view.default, value, list(size), like=like)
 
@@ -71,10 +71,11 @@ def inverse_order(dims: Sequence[int]) -> list[int]:
 
 def permute(draft: Draft, value: Value, dims: Sequence[int]) -> Value:
     if value.target is aten.permute.default and value.reuses is None:
-        value, dims = value.args[0], [value.args[1][d] for d in dims]
+        earlier = leaves(value.args[1], int)
+        value, dims = value.inputs[0], [earlier[d] for d in dims]
     if list(dims) == sorted(dims):
         return value
-    return draft.call(aten.permute.default, (value, list(dims)), {}, permuted(value.info, dims), value)
+    return draft.call(aten.permute.default, (value, list(dims)), {}, permuted(value.layout, dims), value)
 
 
 def expanded(layout: Layout, size: Sequence[Int]) -> Layout:
@@ -84,17 +85,17 @@ def expanded(layout: Layout, size: Sequence[Int]) -> Layout:
 
 
 def broadcast(draft: Draft, value: Value, size: Sequence[Int]) -> Value:
-    if same_shape(value.info.size, size):
+    if same_shape(value.layout.size, size):
         return value
-    return draft.call(aten.expand.default, (value, list(size)), {}, expanded(value.info, size), value)
+    return draft.call(aten.expand.default, (value, list(size)), {}, expanded(value.layout, size), value)
 
 
 def cast(draft: Draft, value: Value, like: Layout) -> Value:
     """The value with the dtype and device of `like`."""
-    info = value.info
+    info = value.layout
     if info.dtype == like.dtype and info.device == like.device:
         return value
-    options: dict[str, Any] = {"dtype": like.dtype}
+    options: dict[str, Argument] = {"dtype": like.dtype}
     if info.device != like.device:
         options["device"] = like.device
     if like.is_contiguous and not info.is_contiguous:
@@ -106,7 +107,7 @@ def cast(draft: Draft, value: Value, like: Layout) -> Value:
 
 def copy(draft: Draft, value: Value, wanted: Layout) -> Value:
     """A fresh copy of the value, with the strides of the dense layout `wanted`."""
-    info = value.info
+    info = value.layout
     wanted = layout(wanted.size, wanted.stride, 0, info.dtype, info.device)
     if info.is_dense and info.stride is wanted.stride and not value.unsure:
         return draft.call(aten.clone.default, (value,), {}, wanted)
@@ -120,11 +121,11 @@ def copy(draft: Draft, value: Value, wanted: Layout) -> Value:
         if result.same_strides(wanted):
             return draft.call(aten.clone.default, (value,), {"memory_format": name}, result)
     ordered = permute(draft, value, wanted.order)
-    return permute(draft, copy(draft, ordered, ordered.info.contiguous), inverse_order(wanted.order))
+    return permute(draft, copy(draft, ordered, ordered.layout.contiguous), inverse_order(wanted.order))
 
 
 def has_strides(value: Value, wanted: Layout) -> bool:
-    info = value.info
+    info = value.layout
     return info.bits == wanted.bits and info.same_strides(wanted) and not (value.unsure and info.long_dims)
 
 
@@ -144,7 +145,7 @@ def restride(draft: Draft, value: Value, wanted: Layout) -> Value:
 
 
 def detach(draft: Draft, value: Value) -> Value:
-    return draft.call(aten.detach.default, (value,), {}, value.info, value)
+    return draft.call(aten.detach.default, (value,), {}, value.layout, value)
 
 
 def untracked(draft: Draft, old: Value, new: Value) -> Value:

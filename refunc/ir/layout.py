@@ -13,15 +13,15 @@ import torch
 
 from refunc import _torch
 from refunc.ir.nested import mapped
-from refunc.ir.sizes import SYMBOLIC, Int, Symbolic, example, same, same_shape, simplified
+from refunc.ir.sizes import SYMBOLIC, Int, Symbolic, depends_on_data, example, same, same_shape, simplified
 
 
-def key_of(value: Any) -> Any:
+def key_of(value: object) -> Hashable:
     """A cache key that tells 1, 1.0 and True apart, and 0.0 from -0.0, and takes SymInts."""
-    kind = type(value)
-    if kind is int or kind is Layout or value is None:
+    kind: Hashable = id(type(value))
+    if type(value) is int or type(value) is Layout or value is None:
         return value
-    if kind is float:
+    if type(value) is float:
         return kind, repr(value)
     if isinstance(value, (list, tuple)):
         return tuple([key_of(item) for item in value])
@@ -72,6 +72,10 @@ class Layout:
     @cached_property
     def static(self) -> bool:
         return all(type(n) is int for n in (*self.size, *self.stride, self.offset))
+
+    @property
+    def depends_on_data(self) -> bool:
+        return not self.static and any(map(depends_on_data, (*self.size, *self.stride, self.offset)))
 
     @cached_property
     def numel(self) -> Int:
@@ -176,8 +180,7 @@ def layout(
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
-    fake = isinstance(tensor, _torch.FakeTensor)
-    device = tensor.fake_device if fake else tensor.device  # type: ignore[attr-defined]
+    device = tensor.fake_device if isinstance(tensor, _torch.FakeTensor) else tensor.device
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         size = () if tensor.is_nested else tuple(tensor.shape)
         return Layout(size, (0,) * len(size), 0, tensor.dtype, device, opaque=tensor)
@@ -185,7 +188,7 @@ def layout_of(tensor: torch.Tensor) -> Layout:
     return layout(tensor.shape, tensor.stride(), offset, tensor.dtype, device, tensor.is_conj(), tensor.is_neg())
 
 
-def described(value: Any) -> Any:
+def described(value: object) -> Any:
     """The value with a Layout in place of each tensor."""
     if isinstance(value, torch.Tensor):
         return layout_of(value)

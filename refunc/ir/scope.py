@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
 
 from refunc import _torch
 from refunc.errors import InputError
@@ -48,15 +47,18 @@ class Scope:
         self.graph = module.graph
         self.fakes = fakes or Fakes(fake_mode_of(module))
         self.initial_mode = mode
+        self.is_subgraph = outer is not None
         self.cache: dict[Hashable, Any] = {}
         # What is known of subgraphs, shared by a graph and all those inside it.
         self.nested_cache: dict[Hashable, Any] = {} if outer is None else outer.nested_cache
         self._placements = placements or {}
         self._needs_grad = set(needs_grad)
-        self._infos: dict[Node, Any] = {}
+        self._infos: dict[Node, Info] = {}
 
     def renewed(self) -> Scope:
-        return Scope(self.module, self.fakes, self.initial_mode, self._placements, self._needs_grad)
+        scope = Scope(self.module, self.fakes, self.initial_mode, self._placements, self._needs_grad)
+        scope.is_subgraph = self.is_subgraph
+        return scope
 
     @cached_property
     def position(self) -> dict[Node, int]:
@@ -72,7 +74,7 @@ class Scope:
     def attribute(self, node: Node) -> Any:
         return fetch(self.module, str(node.target))
 
-    def info(self, node: Node) -> Any:
+    def info(self, node: Node) -> Info:
         """The node's value, with a Layout in place of each tensor."""
         try:
             return self._infos[node]
@@ -82,17 +84,19 @@ class Scope:
 
     def layout(self, node: Node) -> Layout:
         """For a node that is known to be a tensor."""
-        return self.info(node)
+        info = self.info(node)
+        assert isinstance(info, Layout)
+        return info
 
     def parts(self, node: Node) -> Sequence[Info]:
         """What each of the node's results is."""
         info = self.info(node)
         return info if isinstance(info, list | tuple) else [info]
 
-    def infos(self, arguments: Any) -> Any:
-        return map_arg(arguments, self.info)
+    def infos(self, arguments: object) -> Any:
+        return _torch.map_nodes(arguments, self.info)
 
-    def _describe(self, node: Node) -> Any:
+    def _describe(self, node: Node) -> Info:
         if node in self._placements:
             return self._placements[node].layout
         if node.op == "get_attr":

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from refunc import _torch
 
@@ -19,37 +18,44 @@ SYMBOLIC: tuple[type[Symbolic], ...] = (torch.SymInt, torch.SymFloat, torch.SymB
 _UNBACKED_STAND_IN = 7
 
 
-def known(condition: Any) -> bool:
-    """Whether the condition holds at every size."""
-    return condition if type(condition) is bool else statically_known_true(condition)
+def known(condition: bool | torch.SymBool) -> bool:
+    """Whether the condition is proved for every allowed size and index."""
+    if isinstance(condition, bool):
+        return condition
+    return _torch.always_holds(condition.node.shape_env, condition.node.expr)
+
+
+def expression(n: Int) -> sympy.Expr:
+    """As it is wherever a tensor has elements."""
+    return sympy.Integer(n) if isinstance(n, int) else _torch.without_floors_at_one(n.node.expr)
 
 
 def same(a: Int, b: Int) -> bool:
     if type(a) is int and type(b) is int:
         return a == b
-    return _assuming_nonempty(a) == _assuming_nonempty(b) or known(a == b)
-
-
-def same_shape(a: Sequence[Int], b: Sequence[Int]) -> bool:
-    return a is b or (len(a) == len(b) and all(map(same, a, b)))
-
-
-def _assuming_nonempty(n: Int) -> Any:
-    """Strides are products of max(1, size), which differs from size only where they mean nothing."""
-    if type(n) is int:
-        return n
-    return n.node.expr.replace(
-        lambda e: type(e).__name__ == "Max" and len(e.args) == 2 and e.args[0] == 1, lambda e: e.args[1]
-    )
+    hints = {n if isinstance(n, int) else n.node.hint for n in (a, b)}
+    if len(hints) == 2 and None not in hints and 0 not in hints:  # The example is a counterexample.
+        return False
+    return expression(a) == expression(b) or known(a == b)
 
 
 def example(n: Int) -> int:
-    """The value of a size in the example inputs; data-dependent sizes get a stand-in."""
-    if type(n) is int:
+    """The value in the example inputs, or a stand-in if it depends on the data. It proves nothing."""
+    if isinstance(n, int):
         return n
-    expr = n.node.expr.xreplace(_torch.example_values(n.node.shape_env))
-    return int(expr.xreplace(dict.fromkeys(expr.free_symbols, sympy.Integer(_UNBACKED_STAND_IN))))
+    if type(n.node.hint) is int:
+        return n.node.hint
+    value = _torch.at_example(n.node.shape_env, n.node.expr)
+    return int(value.xreplace(dict.fromkeys(value.free_symbols, sympy.Integer(_UNBACKED_STAND_IN))))
+
+
+def depends_on_data(n: Int) -> bool:
+    return not isinstance(n, int) and bool(_torch.at_example(n.node.shape_env, n.node.expr).free_symbols)
 
 
 def simplified(n: Int) -> Int:
     return int(n.node.expr) if isinstance(n, torch.SymInt) and n.node.expr.is_number else n
+
+
+def same_shape(a: Sequence[Int], b: Sequence[Int]) -> bool:
+    return a is b or (len(a) == len(b) and all(map(same, a, b)))

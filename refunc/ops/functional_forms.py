@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -17,9 +16,8 @@ from refunc._torch import OpOverload
 from refunc.errors import Unsupported
 from refunc.ir import emit
 from refunc.ir.draft import Draft
-from refunc.ir.layout import Layout
 from refunc.ir.sizes import same_shape
-from refunc.ir.value import Value
+from refunc.ir.value import Argument, Value
 from refunc.ops import effects
 from refunc.ops.custom_ops import by_wrapping
 from refunc.ops.twins import Form, Named, by_twin, twin_arguments, twin_of
@@ -31,7 +29,7 @@ _STATEFUL = ("requires_grad_", "retain_grad", "set_data", "record_stream", "resi
 
 
 Rule = Callable[[Draft, OpOverload, Named], Form]
-_RULES: dict[Any, Rule] = {}
+_RULES: dict[object, Rule] = {}
 
 
 def compute(draft: Draft, op: OpOverload, named: Named) -> Form:
@@ -88,7 +86,7 @@ def overwritten_names(op: OpOverload) -> tuple[str, ...]:
     return spec.written if op.overloadpacket in _FILLS or (sampler and "rrelu" not in op.name()) else spec.outs
 
 
-def _form_of(*ops: Any) -> Callable[[Rule], Rule]:
+def _form_of(*ops: object) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         _RULES.update(dict.fromkeys(ops, rule))
         return rule
@@ -96,17 +94,17 @@ def _form_of(*ops: Any) -> Callable[[Rule], Rule]:
     return register
 
 
-def _copied(draft: Draft, target: Value, source: Any) -> Value:
-    if type(source) is not Value or type(source.info) is not Layout:
+def _copied(draft: Draft, target: Value, source: Argument) -> Value:
+    if type(source) is not Value or not source.is_tensor:
         return _filled(draft, target, source)
-    if source.info.opaque is not None:
+    if source.layout.opaque is not None:
         raise Unsupported("Its source is not a dense tensor. Convert it with to_dense() first.")
-    if source.info.rank > target.info.rank:
-        source = emit.reshape(draft, source, source.info.size[source.info.rank - target.info.rank :])
-    return emit.broadcast(draft, emit.cast(draft, source, target.info), target.info.size)
+    if source.layout.rank > target.layout.rank:
+        source = emit.reshape(draft, source, source.layout.size[source.layout.rank - target.layout.rank :])
+    return emit.broadcast(draft, emit.cast(draft, source, target.layout), target.layout.size)
 
 
-def _filled(draft: Draft, target: Value, number: Any) -> Value:
+def _filled(draft: Draft, target: Value, number: Argument) -> Value:
     return draft.infer(aten.fill.Scalar, target, number)
 
 
@@ -154,10 +152,10 @@ def _in_memory_order(draft: Draft, op: OpOverload, named: Named) -> Form:
 def _fill_diagonal(draft: Draft, op: OpOverload, named: Named) -> Form:
     """By a mask, as the composite kernel fixes dynamic sizes and goes through as_strided."""
     target = named["self"]
-    size = target.info.size
+    size = target.layout.size
 
     def positions(dim: int) -> Value:
-        counted = draft.infer(aten.arange.start_step, 0, size[dim], device=target.info.device)
+        counted = draft.infer(aten.arange.start_step, 0, size[dim], device=target.layout.device)
         return emit.reshape(draft, counted, [size[dim]] + [1] * (len(size) - dim - 1))
 
     rows = positions(0)
@@ -171,7 +169,7 @@ def _fill_diagonal(draft: Draft, op: OpOverload, named: Named) -> Form:
 @_form_of(aten.bernoulli.out)
 def _bernoulli_out(draft: Draft, op: OpOverload, named: Named) -> Form:
     out, chances = named["out"], named["self"]
-    if not same_shape(out.info.size, chances.info.size):
+    if not same_shape(out.layout.size, chances.layout.size):
         return by_twin(draft, op, named)
     rest = {name: value for name, value in named.items() if name == "generator"}
     drawn = by_twin(draft, aten.bernoulli_.Tensor, {"self": out, "p": chances, **rest})

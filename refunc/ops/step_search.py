@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import torch
 
 from refunc.ir import overlap
+from refunc.ir.lattice import Answer
 from refunc.ir.layout import Layout
 from refunc.ir.scope import Scope
 from refunc.ir.sizes import same, same_shape
@@ -31,7 +32,7 @@ def steps_between(scope: Scope, base: Layout, target: Layout) -> list[Step] | No
         return [*_flattening(base), Strided(target.size, target.stride, 0)] if base.is_dense else None
     if (box := _box(base, target)) is not None:
         return box
-    if not base.is_dense or not overlap.covers([base], target):
+    if not base.is_dense or overlap.within(target, [base]) is Answer.NO:
         return None
     flatten = _flattening(base)
     flat = base.at([base.numel], [1], base.offset)
@@ -82,7 +83,7 @@ def _box(base: Layout, target: Layout) -> list[Step] | None:
     """Slice each dimension of `base`, then reorder what is left."""
     if not (base.static and target.static):
         return _reordering(base, target)
-    if overlap.overlaps_itself(base) or overlap.overlaps_itself(target):
+    if overlap.may_overlap_itself(base) or overlap.may_overlap_itself(target):
         return None
     outer_first = [dim for dim in base.order if dim in base.long_dims]
     running: dict[int, int] = {}  # For a dimension of base, the one of target that runs along it.
@@ -137,7 +138,7 @@ def _reordering(base: Layout, target: Layout) -> list[Step] | None:
 
 def _regrouped(scope: Scope, flat: Layout, target: Layout) -> list[Step] | None:
     """Reshape a stretch of the flat base so that the target's strides are among its own."""
-    if not (flat.static and target.static) or overlap.overlaps_itself(target):
+    if not (flat.static and target.static) or overlap.may_overlap_itself(target):
         return None
     dims = [dim for dim in target.order if dim in target.long_dims]
     strides = [target.stride[dim] for dim in dims] + [1]

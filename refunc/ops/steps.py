@@ -6,20 +6,31 @@ A step is logical: it means the same on a tensor with any strides.
 from __future__ import annotations
 
 import sys
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 
 from refunc.ir import emit
 from refunc.ir.draft import Draft
 from refunc.ir.layout import Layout, key_of
+from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope
 from refunc.ir.sizes import Int, known, same
-from refunc.ir.value import Value
+from refunc.ir.value import Argument, Target, Value
 
 aten = torch.ops.aten
+
+
+PUTS_BACK = "puts a written view back into its base"
+
+
+class Bounds(NamedTuple):
+    dim: int
+    start: int
+    end: int
 
 
 class Step:
@@ -27,13 +38,17 @@ class Step:
     whole: ClassVar[bool] = False  # The view holds every element of its parent.
 
     @cached_property
-    def key(self) -> Any:
-        return type(self), key_of(tuple(vars(self).values()))
+    def key(self) -> Hashable:
+        return type(self).__name__, key_of(tuple(vars(self).values()))
 
     @property
-    def bounds(self) -> tuple[int, int] | None:
+    def bounds(self) -> Bounds | None:
         """The range of one dimension that it fills, if that is fixed and has no gaps."""
         return None
+
+    def shifted(self, by: int) -> Step:
+        """For a step with bounds: the same view, of a parent that starts `by` later."""
+        raise NotImplementedError
 
     def layout(self, scope: Scope, parent: Layout) -> Layout | None:
         raise NotImplementedError
@@ -46,12 +61,12 @@ class Step:
         raise NotImplementedError
 
 
-def _scatter(draft: Draft, op: Any, parent: Value, updated: Value, *args: Any) -> Value:
-    if 0 in parent.info.example.stride:  # A broadcast value has no room for distinct elements.
-        parent = emit.restride(draft, parent, parent.info.contiguous)
-    result = draft.infer(op, parent, updated, *args) if any(parent.info.bits) else None
-    result = result or draft.call(op, (parent, updated, *args), {}, parent.info)
-    result.unsure = parent.unsure
+def _scatter(draft: Draft, op: Target, parent: Value, updated: Value, *args: Argument) -> Value:
+    if 0 in parent.layout.example.stride:  # A broadcast value has no room for distinct elements.
+        parent = emit.restride(draft, parent, parent.layout.contiguous)
+    result = draft.infer(op, parent, updated, *args) if any(parent.layout.bits) else None
+    result = result or draft.call(op, (parent, updated, *args), {}, parent.layout)
+    result.unsure, result.reason = parent.unsure, PUTS_BACK
     return result
 
 
@@ -69,9 +84,9 @@ class Select(Step):
     dim: int
     index: Int
 
-    @property
-    def bounds(self) -> tuple[int, int] | None:
-        return (self.index, self.index + 1) if type(self.index) is int and self.index >= 0 else None
+    @cached_property
+    def bounds(self) -> Bounds | None:
+        return Bounds(self.dim, self.index, self.index + 1) if type(self.index) is int and self.index >= 0 else None
 
     def shifted(self, by: int) -> Select:
         return Select(self.dim, self.index - by)
@@ -83,7 +98,7 @@ class Select(Step):
         return parent.at(size, stride, offset)
 
     def apply(self, draft: Draft, parent: Value) -> Value:
-        result = self.layout(draft.scope, parent.info)
+        result = self.layout(draft.scope, parent.layout)
         return draft.call(aten.select.int, (parent, self.dim, self.index), {}, result, parent)
 
     def scatter(self, draft: Draft, parent: Value, updated: Value) -> Value:
@@ -98,10 +113,11 @@ class Slice(Step):
     step: Int
     length: Int
 
-    @property
-    def bounds(self) -> tuple[int, int] | None:
-        fixed = all(type(n) is int and n >= 0 for n in (self.start, self.end, self.step))
-        return (self.start, self.end) if fixed and self.step == 1 and self.start < self.end else None
+    @cached_property
+    def bounds(self) -> Bounds | None:
+        if type(self.start) is int and type(self.end) is int and 0 <= self.start < self.end and same(self.step, 1):
+            return Bounds(self.dim, self.start, self.end)
+        return None
 
     def shifted(self, by: int) -> Slice:
         return Slice(self.dim, self.start - by, self.end - by, 1, self.length)
@@ -119,7 +135,7 @@ class Slice(Step):
         return parent.at(size, stride, offset)
 
     def apply(self, draft: Draft, parent: Value) -> Value:
-        return draft.call(aten.slice.Tensor, (parent, *self._args), {}, self.layout(draft.scope, parent.info), parent)
+        return draft.call(aten.slice.Tensor, (parent, *self._args), {}, self.layout(draft.scope, parent.layout), parent)
 
     def scatter(self, draft: Draft, parent: Value, updated: Value) -> Value:
         return _scatter(draft, aten.slice_scatter.default, parent, updated, *self._args)
@@ -154,7 +170,7 @@ class Reshape(Step):
         return emit.reshape(draft, parent, self.size)
 
     def scatter(self, draft: Draft, parent: Value, updated: Value) -> Value:
-        return emit.reshape(draft, updated, parent.info.size, like=self.layout(draft.scope, parent.info))
+        return emit.reshape(draft, updated, parent.layout.size, like=self.layout(draft.scope, parent.layout))
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,7 +180,7 @@ class Detach(Step):
     whole = True
 
     @cached_property
-    def key(self) -> Any:
+    def key(self) -> Hashable:
         return self
 
     def layout(self, scope: Scope, parent: Layout) -> Layout:
@@ -184,8 +200,8 @@ class Detach(Step):
 class _Call(Step):
     """A step that calls one view op."""
 
-    op: Any
-    args: tuple[Any, ...] = ()
+    op: Target
+    args: tuple[Argument, ...] = ()
 
     def layout(self, scope: Scope, parent: Layout) -> Layout | None:
         return emit.view_layout(scope, self.op, parent, *self.args)
@@ -206,16 +222,19 @@ class Reinterpret(_Call):
 
     def scatter(self, draft: Draft, parent: Value, updated: Value) -> Value:
         if self.op is aten.view.dtype:  # Autograd does not look through it.
-            return emit.untracked(draft, parent, _bitcast(draft, updated, parent.info.dtype))
+            return emit.untracked(draft, parent, _bitcast(draft, updated, parent.layout.dtype))
         to_real, to_complex = aten.view_as_real.default, aten.view_as_complex.default
-        return emit.view(draft, {to_real: to_complex, to_complex: to_real}.get(self.op, self.op), updated)
+        return emit.view(
+            draft, to_complex if self.op is to_real else to_real if self.op is to_complex else self.op, updated
+        )
 
     def apply(self, draft: Draft, parent: Value) -> Value:
-        return _bitcast(draft, parent, *self.args) if self.op is aten.view.dtype else super().apply(draft, parent)
+        dtypes = leaves(self.args, torch.dtype)
+        return _bitcast(draft, parent, dtypes[0]) if dtypes else super().apply(draft, parent)
 
 
 def _bitcast(draft: Draft, value: Value, dtype: torch.dtype) -> Value:
-    resolved = emit.restride(draft, value, value.info.dense) if any(value.info.bits) else value
+    resolved = emit.restride(draft, value, value.layout.dense) if any(value.layout.bits) else value
     return emit.view(draft, aten.view.dtype, resolved, dtype)
 
 
@@ -239,26 +258,26 @@ class Strided(Step):
     def apply(self, draft: Draft, parent: Value) -> Value:
         flat = (
             parent
-            if emit.has_strides(parent, parent.info.contiguous)
-            else emit.copy(draft, parent, parent.info.contiguous)
+            if emit.has_strides(parent, parent.layout.contiguous)
+            else emit.copy(draft, parent, parent.layout.contiguous)
         )
-        result = self.layout(draft.scope, flat.info)
+        result = self.layout(draft.scope, flat.layout)
         # Slicing first keeps the offset relative, so it is right wherever an input lies in its storage.
         if not same(self.start, 0):
-            flat = Slice(0, self.start, sys.maxsize, 1, flat.info.size[0] - self.start).apply(draft, flat)
+            flat = Slice(0, self.start, sys.maxsize, 1, flat.layout.size[0] - self.start).apply(draft, flat)
         return draft.call(aten.as_strided.default, (flat, list(self.size), list(self.stride)), {}, result, flat)
 
     def scatter(self, draft: Draft, parent: Value, updated: Value) -> Value:
         # index_put, unlike as_strided_scatter, has the right gradient and needs no particular storage.
         def arange(*bounds: Int, length: Int) -> Value:
-            options = {"device": parent.info.device}
-            return draft.call(aten.arange.start_step, bounds, options, parent.info.fresh([length], torch.int64))
+            options = {"device": parent.layout.device}
+            return draft.call(aten.arange.start_step, bounds, options, parent.layout.fresh([length], torch.int64))
 
         index = arange(self.start, self.start + 1, length=1)
         index = emit.reshape(draft, index, [])
         for length, stride in zip(self.size, self.stride):
             offsets = draft.infer(aten.mul.Tensor, arange(0, length, length=length), stride)
-            index = draft.infer(aten.add.Tensor, emit.reshape(draft, index, [*index.info.size, 1]), offsets)
+            index = draft.infer(aten.add.Tensor, emit.reshape(draft, index, [*index.layout.size, 1]), offsets)
         return draft.infer(aten.index_put.default, parent, [index], updated)
 
 

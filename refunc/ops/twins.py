@@ -14,12 +14,13 @@ from refunc.ir.draft import Draft
 from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves
 from refunc.ir.sizes import same_shape
-from refunc.ir.value import Value
+from refunc.ir.value import Argument, Value
 from refunc.ops import effects
 
 aten = torch.ops.aten
 
-Named = dict[str, Any]
+Named = dict[str, Any]  # Arguments by name. The op's schema gives their types.
+Parameter = torch.Argument
 
 _OPTIONS = ("dtype", "layout", "device", "pin_memory")
 _PLAIN_OUT = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.cat, aten.stack, aten.cumsum, aten.index_select}
@@ -27,7 +28,7 @@ _PLAIN_OUT = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.cat, aten.stack,
 
 class Form(NamedTuple):
     written: Named  # The new value of each written argument.
-    results: list[Any]  # What the op returns; None where that is a written argument.
+    results: list[Value | None]  # What the op returns; None where that is a written argument.
 
 
 class Twin(NamedTuple):
@@ -64,21 +65,21 @@ def twin_of(op: OpOverload) -> Twin | None:
     return None
 
 
-def _by_names(own: list[Any], theirs: list[Any]) -> list[tuple[Any, Any]] | None:
+def _by_names(own: list[Parameter], theirs: list[Parameter]) -> list[tuple[Parameter, Parameter]] | None:
     mine = {argument.name: argument for argument in own}
     if mine.keys() != {argument.name for argument in theirs}:
         return None
     return _by_positions([mine[argument.name] for argument in theirs], theirs)
 
 
-def _by_positions(own: list[Any], theirs: list[Any]) -> list[tuple[Any, Any]] | None:
+def _by_positions(own: list[Parameter], theirs: list[Parameter]) -> list[tuple[Parameter, Parameter]] | None:
     alike = [str(a.real_type) for a in own] == [str(a.real_type) for a in theirs]
     return list(zip(own, theirs)) if alike else None
 
 
-def twin_arguments(twin: Twin, named: Named) -> tuple[list[Any], Named]:
+def twin_arguments(twin: Twin, named: Named) -> tuple[list[Argument], Named]:
     given = twin.defaults | named if twin.defaults else named
-    args: list[Any] = []
+    args: list[Argument] = []
     kwargs: Named = {}
     for position, (name, source, keyword_only) in enumerate(twin.parameters):
         if source not in given:
@@ -96,10 +97,10 @@ def by_twin(draft: Draft, op: OpOverload, named: Named) -> Form:
     assert twin is not None
     target = named[spec.written[0]]
     if effects.is_random(op) and type(target) is Value and not spec.outs:  # Draws follow the target's layout.
-        named = named | {spec.written[0]: emit.restride(draft, target, target.info.dense)}
+        named = named | {spec.written[0]: emit.restride(draft, target, target.layout.dense)}
     args, kwargs = twin_arguments(twin, named)
     if spec.outs and type(target) is Value:
-        kwargs |= _options_of_out(draft, twin, args, kwargs, target.info)
+        kwargs |= _options_of_out(draft, twin, args, kwargs, target.layout)
     call = draft.infer(twin.op, *args, **kwargs)
     call.live = effects.is_random(op)
     # The twin returns the op's results, then the written arguments that are not among them.
@@ -107,15 +108,15 @@ def by_twin(draft: Draft, op: OpOverload, named: Named) -> Form:
     values = [call] if len(slots) == 1 else [draft.item(call, index) for index in range(len(slots))]
     written = {name: unpacked(draft, value) for name, value in zip(slots, values) if name}
     for name, value in written.items():
-        _flag_doubtful_strides(op, call, value, named[name])
+        _flag_doubtful_strides(op, twin.op, call, value, named[name])
     return Form(written, [None if name else value for name, value in zip(spec.returns, values)])
 
 
-def unpacked(draft: Draft, value: Value) -> Any:
-    return value if type(value.info) is Layout else [draft.item(value, i) for i in range(len(value.info))]
+def unpacked(draft: Draft, value: Value) -> Value | list[Value]:
+    return value if value.is_tensor else [draft.item(value, i) for i in range(len(value.parts))]
 
 
-def _options_of_out(draft: Draft, twin: Twin, args: list[Any], kwargs: Named, out: Layout) -> Named:
+def _options_of_out(draft: Draft, twin: Twin, args: list[Argument], kwargs: Named, out: Layout) -> Named:
     """Factories take their dtype from `out`, and reductions accumulate in it."""
     if twin.options:
         return {name: getattr(out, name) for name in ("dtype", "device") if name in twin.options}
@@ -123,30 +124,32 @@ def _options_of_out(draft: Draft, twin: Twin, args: list[Any], kwargs: Named, ou
     open_dtype = "dtype" in names and effects.by_name(twin.op, args, kwargs).get("dtype") is None
     if not open_dtype or len(args) > names.index("dtype"):
         return {}
-    source = next((each.info.dtype for each in leaves(args, Value)), out.dtype)
+    source = next((each.layout.dtype for each in leaves(args, Value)), out.dtype)
     return {"dtype": out.dtype} if source != out.dtype and source.is_complex <= out.dtype.is_complex else {}
 
 
-def _flag_doubtful_strides(op: OpOverload, call: Value, value: Any, target: Any) -> None:
+def _flag_doubtful_strides(
+    op: OpOverload, twin: OpOverload, call: Value, value: Value | list[Value], target: Value | list[Value]
+) -> None:
     """Fake strides are wrong for some ops, so trust them only where no kernel could choose otherwise."""
-    if isinstance(value, list):
-        for each, its_target in zip(value, target):
-            each.unsure = its_target.unsure or not its_target.info.same_strides(each.info)
+    if isinstance(value, list) or isinstance(target, list):
+        for each, its_target in zip(leaves(value, Value), leaves(target, Value)):
+            each.unsure = its_target.unsure or not its_target.layout.same_strides(each.layout)
         return
-    info = value.info
-    if len(info.long_dims) < 2 or not same_shape(info.size, target.info.size):
+    info = value.layout
+    if len(info.long_dims) < 2 or not same_shape(info.size, target.layout.size):
         return
-    if info.is_contiguous and _is_plain(op, call.target) and all(_is_packed(each) for each in call.inputs):
+    if info.is_contiguous and _is_plain(op, twin) and all(_is_packed(each) for each in call.inputs):
         return
-    operands = [each for each in call.inputs if type(each.info) is Layout]
-    pointwise = torch.Tag.pointwise in call.target.tags
+    operands = [each for each in call.inputs if each.is_tensor]
+    pointwise = torch.Tag.pointwise in twin.tags
     in_place = not effects.signature(op).outs
     if in_place and pointwise:
-        old = target.info
+        old = target.layout
         same_order = old.order == info.order and len(old.long_dims) == len(info.long_dims)
         trusted = same_order and not target.unsure and (old.is_dense or 0 not in old.example.stride)
     elif pointwise:
-        alike = (each.info.order == info.order or len(each.info.long_dims) < 2 for each in operands)
+        alike = (each.layout.order == info.order or len(each.layout.long_dims) < 2 for each in operands)
         trusted = all(alike) and not any(each.unsure for each in operands)
     else:
         trusted = not operands
@@ -161,4 +164,4 @@ def _is_plain(op: OpOverload, twin: OpOverload) -> bool:
 
 
 def _is_packed(value: Value) -> bool:
-    return type(value.info) is not Layout or (value.info.dense.is_contiguous and not value.unsure)
+    return not value.is_tensor or (value.layout.dense.is_contiguous and not value.unsure)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
+from refunc._torch import OpOverload
 from refunc.ir.layout import Layout
 from refunc.ir.sizes import Int, known, same, same_shape, simplified
 from refunc.ops.steps import Anywhere, Detach, Diagonal, Permute, Reinterpret, Repeating, Reshape, Select, Slice, Step
@@ -16,12 +17,12 @@ aten = torch.ops.aten
 
 
 # A rule maps (parent, result, the op's other arguments) to steps; for a list result, to a list of them.
-Rule = Callable[..., Sequence[Any]]
-RULES: dict[Any, Rule] = {}
+Rule = Callable[..., Sequence[Step] | Sequence[Sequence[Step]]]
+RULES: dict[object, Rule] = {}
 _R = TypeVar("_R", bound=Rule)
 
 
-def _steps_of(*ops: Any) -> Callable[[_R], _R]:
+def _steps_of(*ops: OpOverload) -> Callable[[_R], _R]:
     def register(rule: _R) -> _R:
         RULES.update(dict.fromkeys(ops, rule))
         return rule
@@ -44,7 +45,7 @@ def _detach(parent: Layout, result: Layout) -> list[Step]:
     aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default,
     aten.squeeze_.default, aten.squeeze_.dim, aten.squeeze_.dims, aten.unsqueeze_.default,
 )  # fmt: skip
-def reshaping(parent: Layout, result: Layout, *_: Any, **__: Any) -> list[Step]:
+def reshaping(parent: Layout, result: Layout, *_: object, **__: object) -> list[Step]:
     return [] if same_shape(parent.size, result.size) else [Reshape(result.size)]
 
 
@@ -65,14 +66,14 @@ def _transpose(parent: Layout, result: Layout, dim0: int = 0, dim1: int = -1) ->
 @_steps_of(aten.select.int)
 def _select(parent: Layout, result: Layout, dim: int, index: Int) -> list[Step]:
     dim, index = dim % parent.rank, simplified(index)
-    if type(index) is int and type(parent.size[dim]) is int:
-        index %= parent.size[dim]
+    if type(index) is int and type(length := parent.size[dim]) is int:
+        index %= length
     return [Select(dim, index)]
 
 
 @_steps_of(aten.slice.Tensor)
 def _slice(
-    parent: Layout, result: Layout, dim: int = 0, start: Int = None, end: Int = None, step: Int = 1
+    parent: Layout, result: Layout, dim: int = 0, start: Int | None = None, end: Int | None = None, step: Int = 1
 ) -> list[Step]:
     dim %= parent.rank
     start, end = simplified(0 if start is None else start), simplified(sys.maxsize if end is None else end)
@@ -91,9 +92,10 @@ def slicing(parent: Layout, dim: int, start: Int, end: Int, step: Int, length: I
 @_steps_of(
     aten.split.Tensor, aten.unsafe_split.Tensor, aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default
 )
-def _split(parent: Layout, results: list[Layout], sizes: Any, dim: int = 0) -> list[list[Step]]:
+def _split(parent: Layout, results: list[Layout], sizes: object, dim: int = 0) -> list[list[Step]]:
     dim %= parent.rank
-    pieces, start = [], 0
+    pieces = []
+    start: Int = 0
     for result in results:
         pieces.append(slicing(parent, dim, start, start + result.size[dim], 1, result.size[dim]))
         start = start + result.size[dim]
@@ -111,7 +113,7 @@ def _diagonal(parent: Layout, result: Layout, offset: int = 0, dim1: int = 0, di
 
 
 @_steps_of(aten.expand.default)
-def _expand(parent: Layout, result: Layout, *_: Any, **__: Any) -> list[Step]:
+def _expand(parent: Layout, result: Layout, *_: object, **__: object) -> list[Step]:
     if same(parent.numel, result.numel) and not parent.empty:
         return reshaping(parent, result)
     return [Repeating(aten.expand.default, (list(result.size),))]
@@ -132,13 +134,16 @@ for _op in (aten.view_as_real.default, aten.view_as_complex.default, aten._conj.
 
 
 @_steps_of(aten.as_strided.default, aten.as_strided_.default)
-def _as_strided(parent: Layout, result: Layout, size: Any, stride: Any, storage_offset: Int = None) -> list[Step]:
-    relative = storage_offset is None
-    return [Anywhere(parent.at(size, stride, 0 if relative else storage_offset), relative)]
+def _as_strided(
+    parent: Layout, result: Layout, size: Sequence[Int], stride: Sequence[Int], storage_offset: Int | None = None
+) -> list[Step]:
+    return [Anywhere(parent.at(size, stride, 0 if storage_offset is None else storage_offset), storage_offset is None)]
 
 
 @_steps_of(aten.resize_.default, aten.resize_as_.default)
-def resizing(parent: Layout, result: Layout, *_: Any, memory_format: Any = None, **__: Any) -> list[Step]:
+def resizing(
+    parent: Layout, result: Layout, *_: object, memory_format: torch.memory_format | None = None, **__: object
+) -> list[Step]:
     if memory_format is None and same_shape(parent.size, result.size):
         return []
     stride = result.contiguous.stride if memory_format is None else result.stride

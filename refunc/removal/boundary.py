@@ -133,7 +133,7 @@ class _Boundary:
                 target = self.env.root_value(root)
                 value = contents.read(root) if contents.tracked else contents.without_gradient(root)
                 if not self.env.written_inputs.isdisjoint(self.env.allocations_of(value)):
-                    value = emit.copy(self.draft, value, value.info.dense)
+                    value = emit.copy(self.draft, value, value.layout.dense)
                 if target.grad and not contents.tracked:
                     target = emit.detach(self.draft, target)
                     value = emit.detach(self.draft, value) if value.grad else value
@@ -141,12 +141,12 @@ class _Boundary:
         copies = {}
         for contents, target, value in drafted:
             self.draft.origin = contents.last_write
-            copies[target] = self.draft.call(aten.copy_.default, (target, value), {}, target.info, target)
+            copies[target] = self.draft.call(aten.copy_.default, (target, value), {}, target.layout, target)
             copies[target].live = True
         return copies
 
     @staticmethod
     def _check_writable(root: Alias, contents: Contents) -> None:
-        if contents.last_write is not None and overlap.overlaps_itself(root.layout):
+        if contents.last_write is not None and overlap.may_overlap_itself(root.layout):
             reason = f"It writes to `{root.node}`, whose elements overlap, so no copy can update it."
             raise refusal(contents.last_write, f"{reason} Pass in the tensor before it is expanded.")

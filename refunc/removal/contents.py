@@ -54,7 +54,7 @@ class Contents:
                 cell = self._cells[each] = inner
                 top, taken = each, index + 1
                 continue
-            if inner.touched_by(step):
+            if inner.touches(step):
                 inner.settle(self.draft)
             # Above this step the values are out of date under other edits, so they are not kept.
             partial = {top: cell.value}
@@ -144,7 +144,7 @@ class Contents:
             return inner
         if replacement is not None:
             inner.forget_within(step)
-        if inner.touched_by(step):
+        if inner.touches(step):
             inner.settle(self.draft)
             values.clear()
         if replacement is not None or inner is not cell:
@@ -206,7 +206,7 @@ class Contents:
         assert node is not None and alias.source is not None
         wanted = alias.source.layout
         of_dense_base = alias.source is self.storage.base and wanted.is_dense
-        if alias.absolute and not (of_dense_base and same(source.info.offset, wanted.offset)):
+        if alias.absolute and not (of_dense_base and same(source.layout.offset, wanted.offset)):
             return None
         if (node, source) not in self._views:
             viewed = next(each for each in node.all_input_nodes if each in draft.aliased)
@@ -218,7 +218,7 @@ class Contents:
                     fitting = emit.restride(draft, source, wanted) if wanted.is_dense else source
                 if not emit.has_strides(fitting, wanted) or fitting.anchor >= draft.scope.position[node]:
                     return None
-                if alias.absolute and not same(fitting.info.offset, wanted.offset):
+                if alias.absolute and not same(fitting.layout.offset, wanted.offset):
                     return None
                 args, kwargs = map_nodes(
                     (node.args, node.kwargs), lambda n: fitting if n is viewed else draft.existing(n)
@@ -234,7 +234,7 @@ class Contents:
         """What the alias's node gives for a source that lies elsewhere in its storage than the traced one."""
         assert alias.node is not None and alias.source is not None
         traced = alias.source.layout
-        shift = (source.info.offset - traced.offset) * traced.dtype.itemsize
+        shift = (source.layout.offset - traced.offset) * traced.dtype.itemsize
         own = alias.layout if alias.index is None else self.draft.scope.info(alias.node)
         if same(shift, 0):
             return own

@@ -11,7 +11,7 @@ from torch.fx import Node
 from refunc.aliasing.regions import aliases_of
 from refunc.aliasing.storage import Alias, Storage
 from refunc.ir import emit
-from refunc.ir.draft import Draft
+from refunc.ir.draft import Draft, get_attr
 from refunc.ir.nested import leaves, mapped
 from refunc.ir.scope import Scope
 from refunc.ir.value import Value
@@ -92,7 +92,7 @@ class Environment:
             owner = owner.base
         if owner.node is not None:
             return aliases_of(self.scope).allocations(owner.node)
-        if owner.target == "get_attr":
+        if owner.target is get_attr:
             return {
                 placement.allocation for node, placement in self.scope.inputs.items() if node.target == owner.args[0]
             }
@@ -102,7 +102,7 @@ class Environment:
         """A copy, if backward may need the value and the write-back to an input would spoil it."""
         if type(value) is not Value or self.written_inputs.isdisjoint(self.allocations_of(value)):
             return value
-        return emit.copy(self.draft, value, value.info.dense)
+        return emit.copy(self.draft, value, value.layout.dense)
 
 
 def _nodes_needing_grad(scope: Scope, plan: Plan) -> set[Node]:

@@ -239,7 +239,7 @@ class _Planner:
             raise Unsupported("It writes to a sparse, nested or quantized tensor. Use the out-of-place op.")
         storage.writes += 1
         for root in storage.roots:
-            if len(storage.roots) == 1 or overlap.overlap(root.layout, alias.layout):
+            if len(storage.roots) == 1 or overlap.may_overlap(root.layout, alias.layout):
                 storage.written[root] = None
         return self.storages.place(storage, alias.layout, alias.detached) if alias.repeats else alias
 

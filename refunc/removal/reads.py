@@ -30,7 +30,7 @@ def read(env: Environment, visit: Visit) -> None:
     values = _arguments(env, visit)
     if node in draft.needs_grad and env.written_inputs:
         for each, value in values.items():
-            if type(value) is Value and value.node is not each and value.info.is_dense:
+            if type(value) is Value and value.node is not each and value.layout.is_dense:
                 values[each] = env.safe_to_save(value)
     draft.rewire(node, *map_arg((node.args, node.kwargs), lambda each: values.get(each, each)))
     for alias in leaves(visit.results, Alias):

@@ -72,7 +72,7 @@ def _write_by_op(env: Environment, visit: Visit, op: OpOverload, named: dict[str
 
 def _write_in_subgraphs(env: Environment, visit: Visit, rewrite: control_flow.Rewrite) -> list[Any]:
     def safe(leaf: Any) -> Any:
-        dense = type(leaf) is Value and type(leaf.info) is Layout and leaf.info.is_dense
+        dense = type(leaf) is Value and leaf.is_tensor and leaf.layout.is_dense
         return env.safe_to_save(leaf) if dense else leaf
 
     node = visit.node
@@ -108,20 +108,20 @@ def _store(env: Environment, visit: Visit, target: Node, value: Value) -> None:
         raise Unsupported("It gives a gradient to a detached tensor whose elements overlap. Detach the part written.")
     if alias.storage.roots[0].node is node:  # A resized `out`: the result is a tensor of its own.
         # Its real strides are those of the twin, unless the kernel copies its result in.
-        if not value.info.same_strides(alias.layout) or resized_outs.copies_result_in(node):
+        if not value.layout.same_strides(alias.layout) or resized_outs.copies_result_in(node):
             value = emit.copy(env.draft, value, alias.layout)
         env.begin(alias.storage, [value])
     env.contents(alias.storage).write(alias, value, node, tracked=tracked)
 
 
 def _fitted(draft: Draft, node: Node, value: Value, target: Layout) -> Value:
-    if not same_shape(value.info.size, target.size):
-        if value.info.static or value.info.rank != target.rank:
+    if not same_shape(value.layout.size, target.size):
+        if value.layout.static or value.layout.rank != target.rank:
             raise Unsupported(
-                f"Its functional form gives the shape {value.info.size}, not {target.size}. Use the out-of-place op."
+                f"Its functional form gives the shape {value.layout.size}, not {target.size}. Use the out-of-place op."
             )
         # A size that depends on the data keeps the symbol that the rest of the graph knows it by.
-        value.info = value.layout = target.fresh(target.size, value.info.dtype).packed(value.info.order)
+        value.info = value.layout = target.fresh(target.size, value.layout.dtype).packed(value.layout.order)
         if bindings := node.meta.get("unbacked_bindings"):
             draft.introduce(value, bindings)
     return emit.cast(draft, value, target)
