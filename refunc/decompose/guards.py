@@ -6,9 +6,9 @@ import contextlib
 import itertools
 import random
 from collections.abc import Iterator
-from typing import Any
 
 import sympy
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from refunc import _torch
 from refunc.errors import Unsupported
@@ -17,7 +17,7 @@ _MOST_TRIALS = 600
 
 
 @contextlib.contextmanager
-def no_new_guards(shape_env: Any) -> Iterator[None]:
+def no_new_guards(shape_env: ShapeEnv | None) -> Iterator[None]:
     """Drop the guards that the body adds, and refuse if some allowed size would fail one.
 
     torch records many guards that hold at every size but that it cannot prove, so each is tried on
@@ -37,7 +37,7 @@ def no_new_guards(shape_env: Any) -> Iterator[None]:
             )
 
 
-def _counterexample(shape_env: Any, guard: Any) -> dict[Any, Any] | None:
+def _counterexample(shape_env: ShapeEnv, guard: sympy.Basic) -> dict[sympy.Symbol, sympy.Integer] | None:
     symbols = sorted(guard.free_symbols, key=str)
     facts = [each.expr for each in shape_env.guards if each.expr.free_symbols <= guard.free_symbols]
     choices = [_sizes_to_try(shape_env, symbol, guard) for symbol in symbols]
@@ -53,7 +53,7 @@ def _counterexample(shape_env: Any, guard: Any) -> dict[Any, Any] | None:
     return None
 
 
-def _sizes_to_try(shape_env: Any, symbol: Any, guard: Any) -> list[int]:
+def _sizes_to_try(shape_env: ShapeEnv, symbol: sympy.Symbol, guard: sympy.Basic) -> list[int]:
     bounds = shape_env.var_to_range[symbol]
     landmarks = {int(n) for n in guard.atoms(sympy.Integer)} | {2, 5, 8, 17, 64, 1000}
     landmarks |= {int(n) for n in (bounds.lower, bounds.upper) if n.is_Integer}

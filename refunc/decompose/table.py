@@ -12,13 +12,14 @@ from refunc._torch import OpOverload
 from refunc.decompose.fragments import Fragment
 from refunc.errors import DecompositionError, InputError, Unsupported
 from refunc.ir.fakes import share_storage
-from refunc.ir.layout import Layout, described, layout_of
+from refunc.ir.layout import Info, Layout, described, layout_of
 from refunc.ir.nested import leaves, mapped
 from refunc.ir.overlap import may_overlap_itself
 from refunc.ir.sizes import same_shape
 from refunc.ops import effects
 
 Entry = Callable[..., Any]
+Operator = OpOverload | _torch.HigherOrderOperator
 Table = Mapping[Any, Entry]
 
 
@@ -28,8 +29,8 @@ def read_table(table: Table | None) -> dict[OpOverload, Entry]:
         return {}
     if not isinstance(table, Mapping):
         raise InputError(f"a decomposition table maps ops to functions; got {type(table).__name__}")
-    packets: dict[Any, Entry] = {}
-    exact: dict[Any, Entry] = {}
+    packets: dict[OpOverload, Entry] = {}
+    exact: dict[OpOverload, Entry] = {}
     for key, entry in table.items():
         if not callable(entry):
             raise InputError(f"the table entry for {key} is not a function; got {type(entry).__name__}")
@@ -51,7 +52,7 @@ def as_write(op: OpOverload, entry: Entry) -> Entry:
     """An entry for an op that writes: whatever it returns for a written argument ends up there."""
     spec = effects.signature(op)
 
-    def writing(*args: Any, **kwargs: Any) -> Any:
+    def writing(*args: object, **kwargs: object) -> object:
         result = entry(*args, **kwargs)
         if result is NotImplemented or not any(spec.returns):
             return result
@@ -71,13 +72,13 @@ def as_write(op: OpOverload, entry: Entry) -> Entry:
 def on_dense_arguments(entry: Entry) -> Entry:
     """The entry, on copies of the arguments whose elements repeat."""
 
-    def spread(leaf: Any) -> Any:
-        return leaf.clone() if torch.is_tensor(leaf) and may_overlap_itself(layout_of(leaf)) else leaf
+    def spread(leaf: object) -> object:
+        return leaf.clone() if isinstance(leaf, torch.Tensor) and may_overlap_itself(layout_of(leaf)) else leaf
 
     return lambda *args, **kwargs: entry(*mapped(spread, args), **mapped(spread, kwargs))
 
 
-def check(op: OpOverload, entry: Entry, fragment: Fragment, expected: Any, used: Container[Any] | None) -> None:
+def check(op: OpOverload, entry: Entry, fragment: Fragment, expected: Info, used: Container[object] | None) -> None:
     """Refuse an entry whose result cannot stand for the op's. `used` limits which of several results count."""
     try:
         _check_result(fragment.result, expected, used, any_size=fragment.data_dependent)
@@ -85,7 +86,9 @@ def check(op: OpOverload, entry: Entry, fragment: Fragment, expected: Any, used:
         raise failure(op, entry, reason) from None
 
 
-def _check_result(actual: Any, expected: Any, used: Container[int] | None = None, *, any_size: bool = False) -> None:
+def _check_result(
+    actual: Info, expected: Info, used: Container[object] | None = None, *, any_size: bool = False
+) -> None:
     if isinstance(expected, list | tuple):
         if not isinstance(actual, list | tuple) or len(actual) != len(expected):
             raise Unsupported(f"It returns {_summary(actual)}, but the op returns {len(expected)} results.")
@@ -104,7 +107,7 @@ def _check_result(actual: Any, expected: Any, used: Container[int] | None = None
                 )
 
 
-def _summary(result: Any) -> str:
+def _summary(result: Info) -> str:
     if isinstance(result, list | tuple):
         return f"{len(result)} results"
     return "one tensor" if leaves(result, Layout) else repr(result)

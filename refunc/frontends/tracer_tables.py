@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from typing import Any
 
 import torch
 
@@ -12,17 +11,19 @@ from refunc import _torch
 from refunc._torch import OpOverload
 from refunc.decompose import table
 from refunc.decompose.engine import Engine
+from refunc.decompose.fragments import Fragment
 from refunc.decompose.policy import Composites, Guards, Policy
-from refunc.decompose.table import Entry, Table, read_table
+from refunc.decompose.table import Entry, Operator, Table, read_table
 from refunc.errors import FakeRunError
 from refunc.ir.fakes import Fakes
 from refunc.ir.layout import described
 from refunc.ir.nested import leaves
 from refunc.ir.sizes import SYMBOLIC
 from refunc.ops import effects
+from refunc.ops.record import Call
 
 
-def functional_decompositions(table: Table) -> dict[Any, Entry]:
+def functional_decompositions(table: Table) -> dict[Operator, Entry]:
     """The same table, with each entry safe for any stock torch entry point.
 
     When a tracer calls an entry, it is recorded on fake tensors, its writes are removed, its result
@@ -38,7 +39,7 @@ def functional_decompositions(table: Table) -> dict[Any, Entry]:
     return {key: entry for key, entry in table.items() if isinstance(key, _torch.HigherOrderOperator)} | wrapped
 
 
-def for_stock_tracer(table: Table | None) -> dict[Any, Entry]:
+def for_stock_tracer(table: Table | None) -> dict[Operator, Entry]:
     """As `functional_decompositions`, but torch's default entries, which need no help, stay as they are."""
     everything = read_table(table)
     stock = {op: entry for op, entry in everything.items() if _torch.is_stock_entry(op, entry)}
@@ -69,11 +70,11 @@ class _Recordings(threading.local):
 
     def __init__(self, table: dict[OpOverload, Entry]) -> None:
         self._table = table
-        self.replaying: set[OpOverload] = set()
-        self._mode: Any = None
+        self.running: set[OpOverload] = set()
+        self._mode: _torch.FakeTensorMode | None = None
         self._engines: dict[bool, tuple[Engine, Fakes]] = {}
 
-    def under(self, mode: Any, keep_composites: bool) -> tuple[Engine, Fakes]:
+    def under(self, mode: _torch.FakeTensorMode | None, keep_composites: bool) -> tuple[Engine, Fakes]:
         if self._mode is not mode:
             self._mode, self._engines = mode, {}
         if keep_composites not in self._engines:
@@ -87,32 +88,30 @@ class _FunctionalEntry:
         self.recordings, self.op, self.original = recordings, op, original
         self.__name__ = getattr(original, "__name__", type(original).__name__)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        replaying = self.recordings.replaying
-        if self.op in replaying:  # What a replay still calls has been kept on purpose.
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        running = self.recordings.running
+        if self.op in running:  # A replay has kept it on purpose, or its own fake kernel asks.
             return NotImplemented
         inputs = leaves((args, kwargs), (torch.Tensor, *SYMBOLIC))
         mode = _torch.active_fake_mode([_torch.bare(each) for each in inputs if torch.is_tensor(each)])
         # Opened below functionalization, a composite op could bring writes of its own.
         above = _torch.tracing_before_dispatch() or any(isinstance(each, _torch.FunctionalTensor) for each in inputs)
-        call = described((args, kwargs))
-        with _torch.isolated():
-            fragment = _repaired(*self.recordings.under(mode, keep_composites=above), self.op, *call)
-        if fragment is None:
-            return NotImplemented
-        replaying.add(self.op)
+        call = Call(*described((args, kwargs)))
+        running.add(self.op)
         try:
-            return fragment.replay(inputs)
+            with _torch.isolated():
+                fragment = _repaired(*self.recordings.under(mode, keep_composites=above), self.op, call)
+            return NotImplemented if fragment is None else fragment.replay(inputs)
         finally:
-            replaying.discard(self.op)
+            running.discard(self.op)
 
 
-def _repaired(engine: Engine, fakes: Fakes, op: OpOverload, args: Any, kwargs: Any) -> Any:
+def _repaired(engine: Engine, fakes: Fakes, op: OpOverload, call: Call) -> Fragment | None:
     expected = None
     with contextlib.suppress(FakeRunError):  # An op that is always decomposed needs no fake kernel.
-        expected = fakes.infer(op, args, kwargs).result
-    writes = effects.call_writes(op, args, kwargs)
-    fragment = engine.fragment(fakes, op, args, kwargs, like=None if writes else expected)
+        expected = fakes.infer(op, call.args, call.kwargs).result
+    writes = effects.call_writes(op, call.args, call.kwargs)
+    fragment = engine.builder.for_call(fakes, op, call, like=None if writes else expected)
     if fragment is not None:  # Later results are often placeholders, even in torch's own entries.
-        table.check(op, engine.table[op], fragment, expected, used=[0])
+        table.check(op, engine.policy.table[op], fragment, expected, used=[0])
     return fragment

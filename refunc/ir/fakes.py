@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -25,7 +25,7 @@ class Inferred(NamedTuple):
     shares: int | None  # Which tensor argument, counted in order, the result is a view of.
 
 
-def is_symbolic(described_args: Any) -> bool:
+def is_symbolic(described_args: object) -> bool:
     return any(not getattr(leaf, "static", False) for leaf in leaves(described_args, (Layout, *SYMBOLIC)))
 
 
@@ -53,10 +53,16 @@ class Fakes:
             self._makers[layout.device] = _torch.fake_maker(self.mode, layout.device)
         return self._makers[layout.device](_torch.set_lazy_bits(meta, layout.conj, layout.neg))
 
-    def materialize(self, value: Any) -> Any:
+    @property
+    def symbols(self) -> ShapeEnv:
+        """The shape environment, for a caller that has met a symbol."""
+        assert self.shape_env is not None
+        return self.shape_env
+
+    def materialize(self, value: object) -> Any:
         return mapped(lambda leaf: self.tensor(leaf) if isinstance(leaf, Layout) else leaf, value)
 
-    def quietly(self) -> contextlib.AbstractContextManager[Any]:
+    def quietly(self) -> contextlib.AbstractContextManager[None]:
         """A context that leaves no guard and no pending symbol in the shape environment."""
         return contextlib.nullcontext() if self.shape_env is None else self._unguarded(self.shape_env)
 
@@ -81,7 +87,7 @@ class Fakes:
         except Exception as error:
             raise FakeRunError(brief(error)) from error
 
-    def infer(self, op: Any, args: Any, kwargs: Any) -> Inferred:
+    def infer(self, op: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> Inferred:
         """Run `op` on described arguments. Equal signatures cost one run."""
         key = op, key_of(args), key_of(kwargs) if kwargs else None
         known = self.cache.get(key)

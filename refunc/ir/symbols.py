@@ -5,34 +5,47 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import sympy
 import torch
 
+from refunc import _torch
 from refunc.errors import Unsupported
 from refunc.ir.fakes import Fakes
 from refunc.ir.layout import Info, Layout
-from refunc.ir.sizes import SYMBOLIC
+from refunc.ir.nested import leaves
+from refunc.ir.sizes import SYMBOLIC, Symbolic
 from refunc.ir.value import Arguments, Keywords, Target, Value
 
 aten = torch.ops.aten
+Number = Value | int | float
 
-# By the name of the sympy function. Those with many arguments are folded from the left.
-_OPERATORS: dict[str, Any] = {
-    "Add": operator.add, "Mul": operator.mul, "Max": torch.sym_max, "Min": torch.sym_min,
-    "Pow": operator.pow, "PowByNatural": operator.pow, "FloatPow": operator.pow,
-    "FloorDiv": operator.floordiv, "CleanDiv": operator.floordiv,
-    "Mod": operator.mod, "PythonMod": operator.mod, "Abs": operator.abs,
-    "IntTrueDiv": operator.truediv, "FloatTrueDiv": operator.truediv,
-    "ToFloat": torch.sym_float, "TruncToInt": math.trunc, "RoundToInt": round,
-    "FloorToInt": math.floor, "CeilToInt": math.ceil, "OpaqueUnaryFn_sqrt": torch.sym_sqrt,
-    "Equality": operator.eq, "Unequality": operator.ne,
-    "LessThan": operator.le, "StrictLessThan": operator.lt,
-    "GreaterThan": operator.ge, "StrictGreaterThan": operator.gt,
-    "And": operator.and_, "Or": operator.or_, "Not": torch.sym_not,
+# The graph op for each handler of torch's interpreter of sizes.
+_TARGETS: dict[str, Target] = {
+    **{name: getattr(operator, name) for name in ("add", "mul", "pow", "floordiv", "truediv", "mod", "abs")},
+    **{name: getattr(operator, name) for name in ("eq", "ne", "le", "lt", "ge", "gt", "and_", "or_")},
+    "maximum": torch.sym_max, "minimum": torch.sym_min, "not_": torch.sym_not, "sqrt": torch.sym_sqrt,
+    "pow_by_natural": operator.pow, "python_mod": operator.mod, "int_truediv": operator.truediv,
+    "to_dtype": torch.sym_float, "trunc_to_int": math.trunc, "round_to_int": round,
+    "floor_to_int": math.floor, "ceil_to_int": math.ceil,
 }  # fmt: skip
+
+
+class _Quantity(NamedTuple):
+    """A symbolic number, and the call that reads it off a value. With no reader, it is the value."""
+
+    number: Symbolic
+    reader: Target | None = None
+    args: tuple[int, ...] = ()
+
+
+class _Handlers:
+    """What torch's interpreter calls for each kind of expression."""
+
+    def __init__(self, apply: Callable[..., Value]) -> None:
+        vars(self).update({name: functools.partial(apply, target) for name, target in _TARGETS.items()})
 
 
 class Symbols:
@@ -40,22 +53,15 @@ class Symbols:
 
     def __init__(self, fakes: Fakes, call: Callable[[Target, Arguments, Keywords, Info], Value]) -> None:
         self._fakes, self._call = fakes, call
-        self._sources: dict[Any, tuple[Value, Any, tuple[int, ...], Any]] = {}
-        self._built: dict[Any, Any] = {}
+        self._sources: dict[sympy.Basic, tuple[Value, _Quantity]] = {}
+        self._built: dict[sympy.Basic, Number] = {}
 
     def offer(self, value: Value) -> None:
         """Remember each symbolic quantity that can be read off `value`."""
-        info = value.info
-        found: list[tuple[Any, Any, tuple[int, ...]]] = [(info, None, ())]
-        if isinstance(info, Layout) and not info.static:
-            found += [(n, aten.sym_size.int, (dim,)) for dim, n in enumerate(info.size)]
-            found += [(n, aten.sym_stride.int, (dim,)) for dim, n in enumerate(info.stride) if _is_symbol(n)]
-            found += [(info.offset, aten.sym_storage_offset.default, ())] if _is_symbol(info.offset) else []
-        for number, reader, args in found:
-            if isinstance(number, SYMBOLIC):
-                self._sources.setdefault(number.node.expr, (value, reader, args, number))
+        for quantity in _quantities(value.info):
+            self._sources.setdefault(quantity.number.node.expr, (value, quantity))
 
-    def build(self, expr: Any) -> Any:
+    def build(self, expr: sympy.Basic) -> Number:
         if expr in (sympy.true, sympy.false):
             return bool(expr)
         if expr.is_number:
@@ -64,37 +70,67 @@ class Symbols:
             self._built[expr] = self._read(expr) if expr in self._sources else self._compute(expr)
         return self._built[expr]
 
-    def _read(self, expr: Any) -> Value:
-        value, reader, args, number = self._sources[expr]
+    def _read(self, expr: sympy.Basic) -> Value:
+        value, (number, reader, args) = self._sources[expr]
         return value if reader is None else self._call(reader, (value, *args), {}, number)
 
-    def _compute(self, expr: Any) -> Any:
+    def _compute(self, expr: sympy.Basic) -> Number:
         if expr.is_Symbol:
             return self._solve(expr)
-        function = _OPERATORS.get(type(expr).__name__)
-        if function is None:
+        if not expr.free_symbols <= self._sources.keys() and (found := _torch.as_quotient(expr, self._sources)):
+            return self._apply(operator.floordiv, *map(self.build, found))
+        result = _torch.interpret(_Handlers(self._apply), expr, [self.build(arg) for arg in expr.args])
+        if result is None:
             raise Unsupported(f"No graph op computes the size `{expr}`. Export that dimension as static.")
-        operands = [self.build(arg) for arg in expr.args]
-        if len(operands) == 1:
-            return self._apply(function, *operands)
-        return functools.reduce(functools.partial(self._apply, function), operands)
+        return result
 
-    def _solve(self, symbol: Any) -> Any:
+    def _solve(self, symbol: sympy.Symbol) -> Number:
         """Recover a symbol that the graph holds only as a derived size, such as 2*s + 1."""
         for expr in self._sources:
-            if expr.free_symbols == {symbol} and expr.is_integer:
-                shift, term = expr.as_coeff_Add()
-                scale, rest = term.as_coeff_Mul()
-                if rest == symbol and scale.is_Integer:
-                    shifted = self._apply(operator.sub, self.build(expr), int(shift))
-                    return self._apply(operator.floordiv, shifted, int(scale))
+            if line := _line(expr, symbol):
+                scale, shift = line
+                shifted = self._apply(operator.sub, self.build(expr), shift) if shift else self.build(expr)
+                return shifted if scale == 1 else self._apply(operator.floordiv, shifted, scale)
         raise Unsupported(f"No earlier node holds the size `{symbol}`. Export that dimension as static.")
 
-    def _apply(self, function: Any, *operands: Any) -> Value:
+    def _apply(self, function: Callable[..., Symbolic], *operands: Number | torch.dtype) -> Value:
+        numbers = tuple(each for each in operands if not isinstance(each, torch.dtype))
         with self._fakes.quietly():
-            info = function(*(getattr(operand, "info", operand) for operand in operands))
-        return self._call(function, operands, {}, info)
+            info = function(*(getattr(each, "info", each) for each in numbers))
+        return self._call(function, numbers, {}, info)
 
 
-def _is_symbol(n: Any) -> bool:
-    return isinstance(n, torch.SymInt) and bool(n.node.expr.is_Symbol)
+def unreadable(infos: object) -> list[sympy.Symbol]:
+    """The symbols that these values hold only in a form that cannot be undone, such as s // 2."""
+    held = {each.number.node.expr for info in leaves(infos, (Layout, *SYMBOLIC)) for each in _quantities(info)}
+    missing = {symbol for expr in held for symbol in expr.free_symbols} - held
+    return sorted((symbol for symbol in missing if symbol.is_integer and not _is_solvable(symbol, held)), key=str)
+
+
+def _is_solvable(symbol: sympy.Symbol, held: Collection[sympy.Basic]) -> bool:
+    return any(_line(expr, symbol) for expr in held)
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def _line(expr: sympy.Basic, symbol: sympy.Symbol) -> tuple[int, int] | None:
+    """(scale, shift), if `expr` is scale * symbol + shift."""
+    if expr.free_symbols != {symbol} or not expr.is_integer:
+        return None
+    held = sympy.Dummy(integer=True)
+    solution = _torch.solved(sympy.Eq(expr, held), symbol)
+    if solution is None or not (slope := solution.diff(held)).is_Rational or not (scale := 1 / slope).is_Integer:
+        return None
+    return int(scale), int(-solution.subs(held, 0) * scale)
+
+
+def _quantities(info: object) -> list[_Quantity]:
+    if isinstance(info, SYMBOLIC):
+        return [_Quantity(info)]
+    if not isinstance(info, Layout) or info.static:
+        return []
+    found = [_Quantity(n, aten.sym_size.int, (dim,)) for dim, n in enumerate(info.size) if not isinstance(n, int)]
+    places = [(n, aten.sym_stride.int, (dim,)) for dim, n in enumerate(info.stride)]
+    for n, reader, args in (*places, (info.offset, aten.sym_storage_offset.default, ())):
+        if not isinstance(n, int) and n.node.expr.is_Symbol:
+            found.append(_Quantity(n, reader, args))
+    return found

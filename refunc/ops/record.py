@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 from refunc import _torch
 from refunc._torch import OpOverload
 from refunc.errors import Unsupported
+from refunc.ir import symbols
 from refunc.ir.draft import Draft
 from refunc.ir.fakes import Fakes, is_symbolic, share_storage
 from refunc.ir.layout import Layout, described, key_of, layout_of
@@ -21,14 +22,23 @@ from refunc.ir.modes import DEFAULT_MODE, Mode
 from refunc.ir.nested import leaves, mapped
 from refunc.ir.scope import Scope
 from refunc.ir.sizes import SYMBOLIC
-from refunc.ir.value import Value
+from refunc.ir.value import Argument, Value
 from refunc.ops import effects
 
 aten = torch.ops.aten
 VARIABLE = (Layout, *SYMBOLIC)
 Keep = Callable[[OpOverload], bool]
 _QUERIES = {torch.ops.prim.device.default, torch.ops.prim.layout.default}
+SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
 _LIFTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
+
+
+class Call(NamedTuple):
+    """The arguments of a call, with a Layout in place of each tensor."""
+
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
+    state: Mapping[str, object] = {}  # The weights of the module that is called.
 
 
 @dataclass(frozen=True)
@@ -37,7 +47,7 @@ class Recording:
 
     draft: Draft
     inputs: list[Value]
-    result: Any  # With a Value in place of each tensor.
+    result: Argument  # With a Value in place of each tensor.
 
     def calls(self) -> list[tuple[OpOverload, Value]]:
         return [(call.target, call) for call in self.draft.calls if isinstance(call.target, OpOverload)]
@@ -48,14 +58,14 @@ class Recording:
 
     def written_inputs(self) -> list[Layout]:
         calls = (call for op, call in self.calls() if effects.signature(op).written)
-        return [call.base.info for call in calls if call.base in self.inputs]
+        return [call.base.layout for call in calls if call.base and call.base in self.inputs]
 
 
 def record(
     fakes: Fakes,
-    function: Callable[..., Any],
-    args: Any,
-    kwargs: Any,
+    function: Callable[..., object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
     *,
     keep: Keep = lambda op: False,
     mode: Mode = DEFAULT_MODE,
@@ -63,7 +73,7 @@ def record(
     """Record `function` on described arguments. Composite ops stay whole only if `keep` says so."""
     graph = Graph()
 
-    def placeholder(leaf: Any) -> Any:
+    def placeholder(leaf: object) -> object:
         if not isinstance(leaf, VARIABLE):
             return leaf
         node = graph.placeholder(f"arg{len(graph.nodes)}")
@@ -72,6 +82,8 @@ def record(
 
     recorder_args, recorder_kwargs = mapped(placeholder, (args, kwargs))
     nodes = list(graph.nodes)
+    for symbol in symbols.unreadable((args, kwargs)):
+        placeholder(_torch.size_of(fakes.symbols, symbol))
     output = graph.output(())
     draft = Draft(Scope(GraphModule(torch.nn.Module(), graph), fakes))
     draft.at(output)
@@ -81,7 +93,7 @@ def record(
         fake = node.meta["val"]
         recorder.bind(fake, value)
         if torch.is_tensor(fake):  # The function may change the metadata of the tensor that it is given.
-            node.meta["val"] = fakes.tensor(value.info)
+            node.meta["val"] = fakes.tensor(value.layout)
 
     def recorded() -> object:
         with mode.autocasting(), _torch.below_autograd(), recorder:
@@ -97,33 +109,34 @@ class _Recorder(_torch.TorchDispatchMode):
         self.draft, self.keep, self.symbolic = draft, keep, symbolic
         self._values: dict[int, tuple[torch.Tensor, Value]] = {}  # The tensor is held to keep its id.
 
-    def bind(self, result: Any, value: Value) -> None:
+    def bind(self, result: object, value: Value) -> None:
         if isinstance(result, torch.Tensor):
             self._values[id(result)] = result, value
         elif isinstance(result, list | tuple):
             for index, item in enumerate(result):
                 self.bind(item, self.draft.item(value, index))
 
-    def value_of(self, leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor):
-            return leaf
+    def value_of(self, leaf: Argument | torch.Tensor) -> Argument:
+        return self._tensor_value(leaf) if isinstance(leaf, torch.Tensor) else leaf
+
+    def _tensor_value(self, leaf: torch.Tensor) -> Value:
         if id(leaf) not in self._values:
             if isinstance(leaf, _torch.FakeTensor | _torch.FunctionalTensor):
                 raise Unsupported("It uses a traced tensor that is not among its arguments. Pass that tensor in.")
             self.bind(leaf, self.draft.attribute(leaf, layout_of(leaf), "_constant"))
         return self._values[id(leaf)][1]
 
-    def _faked(self, leaf: Any) -> Any:
+    def _faked(self, leaf: object) -> object:
         if not isinstance(leaf, torch.Tensor) or isinstance(leaf, _torch.FakeTensor):
             return leaf
         with _torch.isolated():
             fake = self.draft.fakes.tensor(layout_of(leaf))
-        self.bind(fake, self.value_of(leaf))
+        self.bind(fake, self._tensor_value(leaf))
         return fake
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
-        if op in _QUERIES or op.overloadpacket in (aten.sym_size, aten.sym_stride, aten.sym_numel):
+        if op in _QUERIES or op.overloadpacket in SIZE_QUERIES:
             return op(*args, **kwargs)
         if _torch.is_composite(op) and not self.keep(op) and op is not aten.detach_.default:
             with self:
@@ -141,7 +154,7 @@ class _Recorder(_torch.TorchDispatchMode):
         tensors = leaves((args, kwargs), torch.Tensor)
         first = next(iter(leaves(result, torch.Tensor)), None)
         parent = next((tensor for tensor in tensors if share_storage(tensor, first)), None)
-        view_of = None if parent is None else self.value_of(parent)
+        view_of = None if parent is None else self._tensor_value(parent)
         call = self.draft.call(op, drafted[0], drafted[1], described(result), view_of)
         call.live = must_run(op, args, kwargs)
         shape_env = self.draft.fakes.shape_env
@@ -157,7 +170,7 @@ def _is_factory(op: object) -> bool:
     )
 
 
-def must_run(op: OpOverload, args: Any, kwargs: Any) -> bool:
+def must_run(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
     """Whether the call matters even if its result is unused."""
     silent = not _torch.schema(op).returns
     return silent or effects.is_random(op) or effects.call_writes(op, args, kwargs) or _torch.has_side_effect(op)
@@ -171,23 +184,24 @@ def module_state(scope: Scope, node: Node) -> dict[str, torch.Tensor]:
     return dict(module.named_parameters()) | dict(module.named_buffers())
 
 
-def callee(scope: Scope, node: Node) -> Any:
+def callee(scope: Scope, node: Node) -> Hashable:
     return scope.attribute(node) if node.op == "call_module" else node.target
 
 
-def as_function(scope: Scope, node: Node) -> Callable[..., Any]:
+def as_function(scope: Scope, node: Node) -> Callable[..., object]:
     """The node's call, as a function of (args, kwargs, module state)."""
     if node.op == "call_module":
         module = scope.attribute(node)
         return lambda args, kwargs, state: torch.func.functional_call(module, state, tuple(args), kwargs)
     if node.op == "call_method":
         return lambda args, kwargs, state: getattr(args[0], str(node.target))(*args[1:], **kwargs)
-    target: Any = _torch.aten_op(node.target) or node.target
+    target = _torch.aten_op(node.target) or node.target
+    assert callable(target)
     return lambda args, kwargs, state: target(*args, **kwargs)
 
 
-def described_call(scope: Scope, node: Node) -> tuple[Any, Any, Any]:
-    return scope.infos(node.args), dict(scope.infos(node.kwargs)), described(module_state(scope, node))
+def described_call(scope: Scope, node: Node) -> Call:
+    return Call(scope.infos(node.args), dict(scope.infos(node.kwargs)), described(module_state(scope, node)))
 
 
 def inspect(scope: Scope, node: Node, *, keep: Keep = lambda op: False, purpose: Hashable = None) -> Recording:

@@ -14,7 +14,6 @@ from refunc import _torch
 from refunc.aliasing import scan, subgraph_links
 from refunc.aliasing.regions import Region, aliases_of, find_regions, inner_scopes
 from refunc.decompose.engine import Engine
-from refunc.decompose.expand import expand
 from refunc.decompose.policy import Composites, Policy
 from refunc.driver.workspace import Workspace, module_of
 from refunc.errors import SourceLine, op_name, source_line
@@ -75,7 +74,7 @@ def analyze(graph: GraphModule | ExportedProgram, example_inputs: Any = None) ->
         space = tagged_copy(graph, example_inputs)
         if any(each.writes or each.others for each in map(scan.suspects, subgraphs.all_modules(module))):
             scope = space.with_values().scope()
-            expand(Engine(Policy(composites=Composites.KEPT)), scope)
+            Engine(Policy(composites=Composites.KEPT)).expand(scope)
             for inner, nodes in _writes_by_scope(scope.renewed(), space.program is None):
                 own = find_regions(inner, nodes)
                 writes += [write for node in nodes if not subgraphs.name_of(node) for write in _describe(inner, node)]
