@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch._ops import HigherOrderOperator, OpOverload
+from torch.utils import _pytree as pytree
+
+_T = TypeVar("_T")
 
 
 def has_side_effect(op: OpOverload) -> bool:
@@ -19,7 +24,57 @@ def auto_functionalizer(op: OpOverload) -> HigherOrderOperator | None:
     return auto_functionalized_v2 if can_auto_functionalize(op) else None
 
 
-def higher_order(name: str) -> Any:
+def higher_order(name: str) -> HigherOrderOperator:
     import torch._higher_order_ops.wrap
 
     return getattr(torch.ops.higher_order, name)
+
+
+def written_by_triton_kernel(
+    kernel_idx: int,
+    constant_args_idx: int,
+    kwargs: dict[str, object],
+    tma_descriptor_metadata: Any,
+    **launch: object,
+) -> list[str]:
+    """The parameters that the kernel stores through, from its compiled form. All tensors, if that cannot tell."""
+    from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors
+
+    return get_mutated_tensors(kernel_idx, constant_args_idx, dict(kwargs), tma_descriptor_metadata)
+
+
+def written_by_leaf_function(args: Sequence[object]) -> list[int]:
+    """Positions in the arguments of `invoke_leaf_function`. The fourth lists them, counting from the fifth."""
+    return sorted(4 + int(index) for index in str(args[3]).split(",") if index)
+
+
+class CallSchema(NamedTuple):
+    names: list[str]
+    written: list[str]
+    handle: object  # What `auto_functionalized_v2` takes as `_op_schema`.
+
+
+def schema_of_call(op: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> CallSchema:
+    """A higher-order op has a schema for each call."""
+    from torch._higher_order_ops.auto_functionalize import SchemaHolder
+
+    schema = op.gen_schema(*args, **kwargs)
+    names = [argument.name for argument in schema.arguments]
+    written = [argument.name for argument in schema.arguments if argument.is_write]
+    return CallSchema(names, written, pytree.tree_structure(SchemaHolder(schema)))
+
+
+def dirty_results(node: torch.fx.Node) -> list[int]:
+    """The results of a custom autograd.Function that its forward marked as inputs that it wrote."""
+    marked = node.kwargs.get("dirty_idx", ())
+    return [index for index in marked if isinstance(index, int)] if isinstance(marked, Sequence) else []
+
+
+def without_writes(kwargs: Mapping[str, _T]) -> dict[str, _T]:
+    """The keywords of a higher-order op, less those that say which operands it writes."""
+    return {name: value for name, value in kwargs.items() if name not in ("mutated_arg_indices", "dirty_idx")}
+
+
+def with_more_results(kwargs: Mapping[str, Any], added: Sequence[int]) -> dict[str, Any]:
+    """The keywords of a custom autograd.Function that also has these results, which have no gradient."""
+    return {**kwargs, "non_differentiable_idx": [*kwargs["non_differentiable_idx"], *added]}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
@@ -36,7 +36,7 @@ def suspects(module: GraphModule) -> Suspects:
             if node.op == "call_function":
                 pure.add(id(node.target))
         elif kind is Kind.WRITER:
-            if effects.call_writes(_torch.aten_op(node.target), node.args, node.kwargs):  # type: ignore[arg-type]
+            if (op := _torch.aten_op(node.target)) and effects.call_writes(op, node.args, node.kwargs):
                 found.writes.append(node)
         else:
             (found.higher_order if kind is Kind.HIGHER_ORDER else found.others).append(node)
@@ -45,13 +45,13 @@ def suspects(module: GraphModule) -> Suspects:
 
 def write_backs(module: GraphModule) -> list[Node]:
     """The copies into inputs that a functional GraphModule may end with."""
-    found: dict[Any, Node] = {}
+    found: dict[Hashable, Node] = {}
     node = module.graph.output_node().prev
     while _torch.aten_op(node.target) is aten.copy_.default and node.args:
-        target: Any = node.args[0]
-        if target.target is aten.detach.default:  # How a write under no_grad reaches a leaf.
+        target = node.args[0]
+        if isinstance(target, Node) and target.target is aten.detach.default:  # How an untracked write reaches a leaf.
             target = target.args[0]
-        if not is_input(target) or (target.op, target.target) in found:
+        if not (isinstance(target, Node) and is_input(target)) or (target.op, target.target) in found:
             break
         found[target.op, target.target] = node
         node = node.prev
@@ -59,7 +59,9 @@ def write_backs(module: GraphModule) -> list[Node]:
 
 
 def inner_writes(node: Node, seen: dict[Hashable, bool] | None = None) -> bool:
-    """Whether a subgraph of this higher-order node may write, at any depth. `seen` keeps the answers."""
+    """Whether this higher-order node, or a subgraph of it at any depth, may write. `seen` keeps the answers."""
+    if (kernel := subgraphs.rule_of(node).kernel) is not None:
+        return bool(kernel.written(node))
     seen = {} if seen is None else seen
     for body in map(subgraphs.body_of, subgraphs.flow_of(node).bodies):
         key = inner_writes, body

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Iterator
+import itertools
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.node import Argument
 
+from refunc import _torch
 from refunc.aliasing import scan
 from refunc.aliasing.graph import AliasGraph, Location
 from refunc.aliasing.links import Link, Sharing, Sibling, Unknown, View, by_slot
 from refunc.errors import refusal
+from refunc.ir import overlap
 from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves
-from refunc.ir.scope import Placement, Scope, is_input
+from refunc.ir.scope import Placement, Scope
 from refunc.ops import subgraphs
-from refunc.ops.subgraphs import Runs
+from refunc.ops.subgraphs import Flow, Runs
 
 
 @dataclass(frozen=True)
@@ -26,24 +30,47 @@ class _Summary:
 
     slots: list[Node]
     places: dict[Node, tuple[Location, Placement]]  # Of the tensors that it returns.
-    results: list[object]
+    results: list[Argument]
     written: list[Node]  # Placeholders and constants.
+    written_in_backward: list[Node]
 
 
 def of_higher_order(aliases: AliasGraph, node: Node) -> Sharing:
-    operands = subgraphs.flow_of(node).operands
     has_tensors = ("val" in node.meta or node.users) and leaves(aliases.scope.info(node), Layout)
-    links = by_slot(_links(aliases, node) if has_tensors else None)
-    return Sharing(links, leaves([operands[index] for index in written_operands(aliases, node)], Node))
+    return Sharing(by_slot(_links(aliases, node) if has_tensors else None), written_operands(aliases, node))
 
 
-def written_operands(aliases: AliasGraph, node: Node) -> list[int]:
+def written_operands(aliases: AliasGraph, node: Node) -> list[Node]:
+    """The arguments that the op, or a subgraph of it, writes to."""
+    if (kernel := subgraphs.rule_of(node).kernel) is not None:
+        return kernel.written(node)
+    operands = subgraphs.flow_of(node).operands
+    return leaves([operands[index] for index in written_positions(aliases, node)], Node)
+
+
+def written_positions(aliases: AliasGraph, node: Node) -> list[int]:
     """The positions of the operands that a subgraph writes to."""
     return sorted(set(_written_slots(aliases, node))) if scan.inner_writes(node, aliases.scope.nested_cache) else []
 
 
-def inner_scope(aliases: AliasGraph, node: Node, body: GraphModule) -> Scope:
-    """The scope of a subgraph, in which placeholders alias as the node's operands do."""
+def check(aliases: AliasGraph, node: Node) -> None:
+    """Refuse a higher-order op whose writes, or those of its backward pass, have no exact functional form."""
+    flow, written = subgraphs.flow_of(node), written_operands(aliases, node)
+    if flow.runs is Runs.REPEATEDLY:
+        _check_loop(aliases, node, flow)
+    if subgraphs.rule_of(node).kernel is not None:
+        _check_kernel(aliases, node, written)
+    for component in aliases.components(_written_in_backward(aliases, node)):
+        if any(aliases.written(each) for each in component):
+            raise refusal(
+                node,
+                "Its backward pass writes to a tensor that the forward pass writes as well, so the backward pass "
+                "would get a copy. Keep the state of each pass in a tensor of its own.",
+            )
+
+
+def inner_scope(aliases: AliasGraph, node: Node, body: GraphModule, *, backward: bool = False) -> Scope:
+    """The scope of a subgraph, in which placeholders alias as what they stand for does."""
     scope, flow = aliases.scope, subgraphs.flow_of(node)
     slots = body.graph.find_nodes(op="placeholder")
     own = {
@@ -51,11 +78,18 @@ def inner_scope(aliases: AliasGraph, node: Node, body: GraphModule) -> Scope:
         for slot in slots
         if torch.is_tensor(val := slot.meta.get("val"))
     }
+    if backward or (flow.backward is not None and subgraphs.body_of(flow.backward) is body):
+        given = {slot: placement for slot, (_, placement) in _saved(aliases, node, slots).items() if slot in own}
+    else:
+        operands = list(zip(slots, flow.operands))[flow.carried + flow.mapped :]
+        given = {
+            slot: aliases.locate(operand).placement(scope, own[slot].layout)
+            for slot, operand in operands
+            if slot in own and isinstance(operand, Node)
+        }
     groups: dict[Hashable, dict[Node, Layout]] = collections.defaultdict(dict)
-    for slot, operand in list(zip(slots, flow.operands))[flow.carried + flow.mapped :]:
-        if slot in own and isinstance(operand, Node):
-            allocation, layout = aliases.locate(operand).placement(scope, own[slot].layout)
-            groups[allocation][slot] = layout
+    for slot, (allocation, layout) in given.items():
+        groups[allocation][slot] = layout
     shared = {
         slot: Placement(next(iter(group)), layout)
         for group in groups.values()
@@ -66,85 +100,145 @@ def inner_scope(aliases: AliasGraph, node: Node, body: GraphModule) -> Scope:
     return Scope(body, scope.fakes, mode, own | shared, own if scope.grad_inputs else (), scope)
 
 
-def _summary(aliases: AliasGraph, node: Node, body: GraphModule) -> _Summary:
+def dirty_operands(aliases: AliasGraph, node: Node) -> dict[int, Node]:
+    """The results of a custom autograd.Function that are operands that it wrote, with a gradient of its own."""
+    links = aliases.links(node)
+    return {index: link.source for index in _torch.dirty_results(node) if isinstance(link := links.get(index), View)}
+
+
+def _summary(aliases: AliasGraph, node: Node, reference: Node) -> _Summary:
+    body = subgraphs.body_of(reference)
     scope = inner_scope(aliases, node, body)
     key = _summary, scope.initial_mode, body, tuple(scope.inputs.values())
     if key not in scope.nested_cache:
         inner, found = AliasGraph(scope, aliases.describe), scan.suspects(body)
-        targets = (target for write in found.writes + found.higher_order for target in inner.written(write))
-        reached = {allocation for target in targets for allocation in inner.allocations(target)}
+
+        def inputs_under(targets: Iterable[Node]) -> list[Node]:
+            reached = {allocation for target in targets for allocation in inner.allocations(target)}
+            return [source for source, placement in scope.inputs.items() if placement.allocation in reached]
+
         results = subgraphs.results_of(body)
         tensors = {each: inner.locate(each) for each in leaves(results, Node) if isinstance(scope.info(each), Layout)}
         scope.nested_cache[key] = _Summary(
             body.graph.find_nodes(op="placeholder"),
             {each: (place, place.placement(scope, scope.layout(each))) for each, place in tensors.items()},
             results,
-            [source for source, placement in scope.inputs.items() if placement.allocation in reached],
+            inputs_under(target for write in found.writes + found.higher_order for target in inner.written(write)),
+            inputs_under(target for call in found.higher_order for target in _written_in_backward(inner, call)),
         )
     return scope.nested_cache[key]
 
 
+def _saved(aliases: AliasGraph, node: Node, slots: list[Node]) -> dict[Node, tuple[Location, Placement]]:
+    """Where the last inputs of a backward subgraph lie in the forward one, which saved them."""
+    forward = _summary(aliases, node, subgraphs.flow_of(node).bodies[0])
+    pairs = zip(reversed(slots), reversed(subgraphs.as_list(forward.results[1])))
+    return {slot: forward.places[saved] for slot, saved in pairs if isinstance(saved, Node) and saved in forward.places}
+
+
 def _written_slots(aliases: AliasGraph, node: Node) -> Iterator[int]:
     flow = subgraphs.flow_of(node)
-    for reference in flow.bodies:
-        summary = _summary(aliases, node, subgraphs.body_of(reference))
+    for reference in flow.forward:
+        summary = _summary(aliases, node, reference)
         for source in summary.written:
             if source.op == "get_attr":
                 raise refusal(node, f"Its subgraph writes to the constant `{source.target}`. Pass it as an operand.")
             if flow.runs is Runs.UNKNOWN:
-                reason = "Its subgraph writes to an operand, and refunc has no rule for this higher-order op."
-                raise refusal(node, f"{reason} Write to a clone inside it, and return that.")
-            if flow.runs is Runs.REPEATEDLY and reference is not flow.bodies[-1]:
+                reason = f"Its subgraph writes to its input `{source.name}`, and this op cannot return the new value."
+                raise refusal(node, f"{reason} Write to a clone inside it.")
+            if reference not in flow.producers:
                 raise refusal(node, "Its condition writes to an operand. Move the write into the loop's body.")
             yield summary.slots.index(source)
 
 
+def _written_in_backward(aliases: AliasGraph, node: Node) -> list[Node]:
+    """The operands that a backward subgraph writes, at any depth."""
+    flow = subgraphs.flow_of(node)
+    if not flow.operands or not scan.inner_writes(node, aliases.scope.nested_cache):
+        return []
+    found = []
+    for reference in flow.forward:
+        summary = _summary(aliases, node, reference)
+        sources = set(summary.written_in_backward)
+        if flow.backward is not None:
+            backward = _summary(aliases, node, flow.backward)
+            saved = _saved(aliases, node, backward.slots)
+            places = [saved[slot][0] for slot in backward.written if slot in saved]
+            sources.update(summary.slots if any(place.doubts for place in places) else (each.root for each in places))
+        found += [operand for slot, operand in zip(summary.slots, flow.operands) if slot in sources]
+    return leaves(found, Node)
+
+
+def _check_loop(aliases: AliasGraph, node: Node, flow: Flow) -> None:
+    allocations = {
+        index: aliases.allocations(each)
+        for index, each in enumerate(flow.operands)
+        if isinstance(each, Node) and isinstance(aliases.scope.info(each), Layout)
+    }
+    for index in written_positions(aliases, node):
+        for other in allocations.keys() - {index}:
+            if min(index, other) < flow.carried + flow.mapped and allocations[index] & allocations[other]:
+                raise refusal(node, "Its body writes to an operand that shares storage with another one. Pass a clone.")
+
+
+def _check_kernel(aliases: AliasGraph, node: Node, written: list[Node]) -> None:
+    """The functional form gives the kernel a copy of each tensor that it writes."""
+    scope = aliases.scope
+    tensors = [each for each in subgraphs.tensor_arguments(node) if isinstance(scope.info(each), Layout)]
+    places = [(each, aliases.locate(each).placement(scope, scope.layout(each))) for each in tensors]
+    for (target, place), (_, other) in itertools.permutations(places, 2):
+        if (
+            target in written
+            and place.allocation == other.allocation
+            and overlap.may_overlap(place.layout, other.layout)
+        ):
+            reason = f"It writes to `{target.name}`, which overlaps another of its arguments."
+            raise refusal(node, f"{reason} Pass a clone as that argument.")
+
+
 def _links(aliases: AliasGraph, node: Node) -> Link | list[Link | None] | None:
-    if subgraphs.returns_fresh(node):
-        return None
-    scope, flow = aliases.scope, subgraphs.flow_of(node)
+    scope, flow, rule = aliases.scope, subgraphs.flow_of(node), subgraphs.rule_of(node)
     tensors = tuple(each for each in subgraphs.tensor_arguments(node) if leaves(scope.info(each), Layout))
-    if flow.runs is Runs.UNKNOWN:
-        if flow.bodies and _forward_results_are_new(aliases, node):
+    links: list[Link | None]
+    if rule.returns is not None and (returned := rule.returns(node)) is not None:
+        links = [View(each, same_object=True) if each in tensors else None for each in returned]
+    elif rule.returns is not None or flow.runs is Runs.UNKNOWN:
+        return Unknown(tensors, "it may return one of its arguments")
+    else:
+        per_body = (_result_links(node, flow, _summary(aliases, node, each), tensors) for each in flow.producers)
+        links = [_merged(node, flow, index, options, tensors) for index, options in enumerate(zip(*per_body))]
+    return links if isinstance(scope.info(node), list | tuple) else next(iter(links), None)
+
+
+def _merged(
+    node: Node, flow: Flow, index: int, links: tuple[Link | None, ...], tensors: tuple[Node, ...]
+) -> Link | None:
+    """The link of one result, from those of the subgraphs that may give it."""
+    is_stacked = flow.runs is Runs.REPEATEDLY and index >= flow.carried
+    if is_stacked or not any(links):
+        return None
+    if flow.runs is Runs.WITH_BACKWARD and index not in _torch.dirty_results(node):
+        return Unknown(tensors, "it returns a view whose gradient is its own")
+    if flow.runs is Runs.REPEATEDLY or len(set(links)) > 1:
+        return Unknown(tensors, "whether its result is one of its operands depends on the data")
+    return links[0]
+
+
+def _result_links(node: Node, flow: Flow, summary: _Summary, tensors: tuple[Node, ...]) -> list[Link | None]:
+    operands = dict(zip(summary.slots, flow.operands))
+    results = subgraphs.as_list(summary.results[0]) if flow.backward else summary.results
+    counts = collections.Counter(summary.places[n][0].allocation for n in leaves(results, Node) if n in summary.places)
+
+    def link(result: Argument) -> Link | None:
+        if not any(each in summary.places for each in leaves(result, Node)):
             return None
-        return Unknown(tensors, "refunc has no rule for this higher-order op")
-    bodies = flow.bodies[-1:] if flow.runs is Runs.REPEATEDLY else flow.bodies
-    per_body = [_result_links(node, _summary(aliases, node, subgraphs.body_of(each))) for each in bodies]
-    merged: list[Link | None] = []
-    for index, options in enumerate(zip(*per_body)):
-        stacked = flow.runs is Runs.REPEATEDLY and index >= flow.carried
-        if stacked or all(link is None for link in options):
-            merged.append(None)
-        elif flow.runs is Runs.ONCE or (flow.runs is Runs.ONE_BRANCH and len(set(options)) == 1):
-            merged.append(options[0])
-        else:
-            merged.append(Unknown(tensors, "whether its result is one of its operands depends on the data"))
-    return merged if isinstance(scope.info(node), list | tuple) else merged[0]
-
-
-def _forward_results_are_new(aliases: AliasGraph, node: Node) -> bool:
-    """For a custom autograd.Function, whose forward returns its results and then what it saves."""
-    if subgraphs.name_of(node) != "autograd_function_apply":
-        return False
-    summary = _summary(aliases, node, subgraphs.body_of(subgraphs.flow_of(node).bodies[0]))
-    places = [summary.places[each][0] for each in leaves(summary.results[0], Node) if each in summary.places]
-    distinct = len({place.allocation for place in places}) == len(places)
-    return distinct and not any(place.doubts or is_input(place.root) for place in places)
-
-
-def _result_links(node: Node, summary: _Summary) -> list[Link | None]:
-    operands = dict(zip(summary.slots, subgraphs.flow_of(node).operands))
-    tensors = [each for each in summary.results if isinstance(each, Node) and each in summary.places]
-    counts = collections.Counter(summary.places[each][0].allocation for each in tensors)
-
-    def link(result: object) -> Link | None:
-        if not isinstance(result, Node) or result not in summary.places:
-            return None
+        if not isinstance(result, Node):
+            return Unknown(tensors, "its subgraph returns nested lists")
         place, placement = summary.places[result]
         if place.doubts or place.root.op == "get_attr":
-            return Unknown(tuple(leaves(list(operands.values()), Node)), "its subgraph may return a view")
-        if place.root in operands:
-            return View(operands[place.root], place.steps, same_object=not place.steps)
+            return Unknown(tensors, "its subgraph may return a view")
+        if isinstance(operand := operands.get(place.root), Node):
+            return View(operand, place.steps, same_object=not place.steps)
         return Sibling(placement) if counts[place.allocation] > 1 else None
 
-    return [link(result) for result in summary.results]
+    return [link(result) for result in results]

@@ -22,17 +22,20 @@ def verify(graph: GraphModule | ExportedProgram) -> None:
     A GraphModule may end with one `copy_` into each input or attribute. An ExportedProgram may not.
     """
     module = module_of(graph)
-    allowed = set() if isinstance(graph, ExportedProgram) else set(scan.write_backs(module))
+    subgraphs.check_nesting(module)
     with _torch.isolated():
-        problems = [f"{located(node)}{note}" for node, note in _offenders(Scope(module)) if node not in allowed]
+        offenders = _offenders(Scope(module), copies_back=not isinstance(graph, ExportedProgram))
+        problems = [f"{located(node)}{note}" for node, note in offenders]
     if problems:
         count = f"{len(problems)} write" + "s" * (len(problems) > 1)
         raise NotFunctionalError("\n".join([f"the graph is not functional: it has {count}", *problems]))
 
 
-def _offenders(scope: Scope) -> Iterator[tuple[Node, str]]:
+def _offenders(scope: Scope, copies_back: bool) -> Iterator[tuple[Node, str]]:
     found = scan.suspects(scope.module)
-    notes = dict.fromkeys(found.writes, "")
+    allowed = set(scan.write_backs(scope.module) if copies_back else ())
+    notes = {node: "" for node in found.writes if node not in allowed}
+    notes |= {node: "" for node in found.higher_order if subgraphs.rule_of(node).kernel and scan.inner_writes(node)}
     for node in found.others:
         try:
             if scan.call_writes(scope, node):
@@ -44,6 +47,8 @@ def _offenders(scope: Scope) -> Iterator[tuple[Node, str]]:
                 notes[node] = ""
     yield from sorted(notes.items(), key=lambda item: scope.position[item[0]])
     for node in found.higher_order:
-        for body in map(subgraphs.body_of, subgraphs.flow_of(node).bodies):
-            inner = Scope(body, scope.fakes, subgraphs.mode_inside(node, scope.mode_at(node)))
-            yield from ((each, f"{note}\n  inside `{node.name}`") for each, note in _offenders(inner))
+        flow = subgraphs.flow_of(node)
+        for reference in flow.bodies:
+            inner = Scope(subgraphs.body_of(reference), scope.fakes, subgraphs.mode_inside(node, scope.mode_at(node)))
+            for each, note in _offenders(inner, copies_back=reference is flow.backward):
+                yield each, f"{note}\n  inside `{node.name}`"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import Graph, Node
@@ -20,7 +20,12 @@ class Mode(NamedTuple):
     autocast: tuple[tuple[str, torch.dtype | None], ...] = ()  # The devices it is on for.
     transforms: int = 0  # How many, such as vmap, are entered.
 
-    def with_autocast(self, device: str, dtype: Any = None, enabled: bool = True, *_: Any) -> Mode:
+    def entering(self, autocast: Node) -> Mode:
+        """The mode after a node whose first arguments are those of `torch.autocast`."""
+        device, dtype, enabled = (*autocast.args, *(None, None, True)[len(autocast.args) :])[:3]
+        return self.with_autocast(str(device), dtype if isinstance(dtype, torch.dtype) else None, bool(enabled))
+
+    def with_autocast(self, device: str, dtype: torch.dtype | None = None, enabled: bool = True) -> Mode:
         others = tuple(entry for entry in self.autocast if entry[0] != device)
         return self._replace(autocast=(*others, (device, dtype)) if enabled else others)
 
@@ -52,13 +57,13 @@ class Modes:
         self.switches = sorted(found, key=position.__getitem__)
         self._positions = [position[node] for node in self.switches]
         self._modes = [initial]
-        before: dict[Any, Mode] = {}
+        before: dict[object, Mode] = {}
         for node in self.switches:
             mode = before[node] = self._modes[-1]
             if node.target is _torch.SET_GRAD_ENABLED:
                 mode = mode._replace(grad=bool(node.args[0]))
             elif node.target is _torch.ENTER_AUTOCAST:
-                mode = mode.with_autocast(*node.args)
+                mode = mode.entering(node)
             elif node.target in _torch.TRANSFORM_NESTING:
                 mode = mode._replace(transforms=mode.transforms + _torch.TRANSFORM_NESTING[node.target])
             else:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import enum
 import functools
 import operator
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.fx import GraphModule, Node
@@ -17,23 +17,35 @@ from refunc.errors import UnsupportedWriteError, refusal
 from refunc.ir.modes import SWITCHES
 from refunc.ir.nested import leaves
 from refunc.ir.scope import fetch
+from refunc.ops.higher_order.rule import Rule, Runs
+from refunc.ops.higher_order.rules import rule_for
 
 aten = torch.ops.aten
 
-# These update running statistics, though their schemas do not say so. The value names the switch.
-HIDDEN_WRITERS: dict[Any, str | None] = {
-    aten.batch_norm: "training",
-    aten.native_batch_norm: "training",
-    aten._batch_norm_impl_index: "training",
-    aten.cudnn_batch_norm: "training",
-    aten.miopen_batch_norm: "training",
-    aten._native_batch_norm_legit: "training",
-    aten.instance_norm: "use_input_stats",
-    aten.batch_norm_update_stats: None,
-    aten.batch_norm_gather_stats: None,
-    aten.batch_norm_gather_stats_with_counts: None,
-}
+_T = TypeVar("_T")
+
+
+class HiddenWrite(NamedTuple):
+    """Arguments that an op writes whatever its schema says, and only if the argument `switch` is true."""
+
+    arguments: tuple[str, ...]
+    switch: str | None = None
+
+
 STATISTICS = ("running_mean", "running_var")
+# By the qualified name of the op, as a build of torch may lack some.
+HIDDEN_WRITERS = {
+    "aten::batch_norm": HiddenWrite(STATISTICS, "training"),
+    "aten::native_batch_norm": HiddenWrite(STATISTICS, "training"),
+    "aten::_batch_norm_impl_index": HiddenWrite(STATISTICS, "training"),
+    "aten::cudnn_batch_norm": HiddenWrite(STATISTICS, "training"),
+    "aten::miopen_batch_norm": HiddenWrite(STATISTICS, "training"),
+    "aten::_native_batch_norm_legit": HiddenWrite(STATISTICS, "training"),
+    "aten::instance_norm": HiddenWrite(STATISTICS, "use_input_stats"),
+    "aten::batch_norm_update_stats": HiddenWrite(STATISTICS),
+    "aten::batch_norm_gather_stats": HiddenWrite(STATISTICS),
+    "aten::batch_norm_gather_stats_with_counts": HiddenWrite(STATISTICS),
+}
 
 _UPDATING_OPERATORS = {
     getattr(operator, name)
@@ -61,7 +73,7 @@ class Signature(NamedTuple):
     outs: tuple[str, ...]
     returns: tuple[str | None, ...]  # For each result, the written argument that it is.
     metadata: bool  # It changes which elements its argument shows, and no data.
-    hidden: bool
+    hidden: HiddenWrite | None
     writes_first: bool  # And nothing else, like most in-place ops.
     random: bool
 
@@ -72,7 +84,7 @@ def signature(op: OpOverload) -> Signature:
     written = [a for a in schema.arguments if a.alias_info and a.alias_info.is_write]
     written.sort(key=lambda argument: not argument.is_out)
 
-    def returned(result: Any) -> str | None:
+    def returned(result: torch.Argument) -> str | None:
         labels = result.alias_info.before_set if result.alias_info else set()
         return next((a.name for a in written if a.alias_info.before_set & labels), None)
 
@@ -83,29 +95,31 @@ def signature(op: OpOverload) -> Signature:
         outs=tuple(a.name for a in written if a.is_out),
         returns=tuple(map(returned, schema.returns)),
         metadata=torch.Tag.inplace_view in op.tags or op.overloadpacket is aten.set_,
-        hidden=op.overloadpacket in HIDDEN_WRITERS,
+        hidden=HIDDEN_WRITERS.get(schema.name),
         writes_first=[a.name for a in written] == [a.name for a in schema.arguments[:1]] != [],
         random=torch.Tag.nondeterministic_seeded in op.tags,
     )
 
 
-def by_name(op: OpOverload, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def by_name(op: OpOverload, args: Sequence[_T], kwargs: Mapping[str, _T]) -> dict[str, _T]:
     """The arguments that were given, under their names in the schema."""
     named = dict(zip(signature(op).names, args))
     named.update(kwargs)
     return named
 
 
-def written_names(op: OpOverload, named: Mapping[str, Any]) -> tuple[str, ...]:
+def written_names(op: OpOverload, named: Mapping[str, object]) -> tuple[str, ...]:
     spec = signature(op)
     if not spec.hidden:
         return spec.written
-    switch = HIDDEN_WRITERS[op.overloadpacket]
-    updating = switch is None or named.get(switch)
-    return spec.outs + tuple(name for name in STATISTICS if updating and named.get(name) is not None)
+    arguments, switch = spec.hidden
+    declared = tuple(name for name in spec.written if name not in arguments)
+    if switch is not None and not named.get(switch, spec.defaults.get(switch)):
+        return declared
+    return declared + tuple(name for name in arguments if named.get(name) is not None)
 
 
-def call_writes(op: OpOverload, args: Any, kwargs: Mapping[str, Any]) -> bool:
+def call_writes(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
     """Whether a functional graph may not hold this call."""
     spec = signature(op)
     return bool(spec.written or (spec.hidden and written_names(op, by_name(op, args, kwargs))))
@@ -122,28 +136,55 @@ def is_random(op: OpOverload) -> bool:
     return signature(op).random
 
 
-def is_transform(target: Any) -> bool:
+def is_transform(target: object) -> bool:
     return str(getattr(target, "__module__", "")).startswith(_TRANSFORMS)
 
 
 def kind_of(node: Node) -> Kind:
     if node.op == "call_function":
-        return _kind_of_function(node.target)
+        kind = _kind_of_function(node.target)
+        rule = rule_for(node.target) if kind is Kind.HIGHER_ORDER else None
+        return Kind.UNKNOWN if rule and _is_opaque(rule, node) else kind
     if node.op == "call_method":
+        if node.target in ("item", "tolist"):
+            return Kind.PURE
         return Kind.TRACEABLE if node.target not in ("numpy", "apply_", "map_", "map2_") else Kind.UNKNOWN
     if node.op == "call_module":
-        return _kind_of_module(fetch(node.graph.owning_module, str(node.target)))  # type: ignore[arg-type]
+        return _kind_of_module(attribute_of(node))
     return Kind.PURE
 
 
+def attribute_of(node: Node) -> torch.nn.Module:
+    """The module that a node calls or fetches. A `get_attr` may give anything else too."""
+    assert node.graph.owning_module is not None
+    return fetch(node.graph.owning_module, str(node.target))
+
+
+def is_subgraph(node: Node) -> bool:
+    return node.op == "get_attr" and isinstance(attribute_of(node), GraphModule)
+
+
+def subgraph_references(node: Node) -> tuple[Node, ...]:
+    return tuple(filter(is_subgraph, node.all_input_nodes))
+
+
+def _is_opaque(rule: Rule, node: Node) -> bool:
+    """Whether this call of a higher-order op runs code that its rule does not speak for."""
+    if rule.wraps is not None:
+        wrapped = node.args[rule.wraps]
+        op, inner = _torch.aten_op(wrapped), rule_for(wrapped)
+        return call_writes(op, node.args[rule.wraps + 1 :], node.kwargs) if op else inner is None or inner.opaque
+    return rule.opaque or (rule.runs not in (Runs.UNKNOWN, Runs.SEALED) and not subgraph_references(node))
+
+
 @functools.lru_cache(maxsize=1 << 12)
-def _kind_of_function(target: Any) -> Kind:
+def _kind_of_function(target: object) -> Kind:
     if (op := _torch.aten_op(target)) is not None:
         if signature(op).written or signature(op).hidden:
             return Kind.WRITER
         return Kind.TRACEABLE if op.namespace != "aten" and _torch.is_composite(op) else Kind.PURE
     if isinstance(target, _torch.HigherOrderOperator):
-        return Kind.UNKNOWN if "mutation" in target.name() else Kind.HIGHER_ORDER
+        return Kind.HIGHER_ORDER
     if isinstance(target, _torch.OpOverloadPacket) or target in _UPDATING_OPERATORS:
         return Kind.TRACEABLE
     module = getattr(target, "__module__", None) or getattr(getattr(target, "__objclass__", None), "__module__", "")
@@ -179,7 +220,7 @@ def called_name(node: Node) -> str:
 def looks_like_write(node: Node) -> bool:
     """For a Python-level call with no fake values to run it on: whether it is spelled as a write."""
     if node.op == "call_module":
-        return any(map(_module_looks_like_write, fetch(node.graph.owning_module, str(node.target)).modules()))  # type: ignore[arg-type]
+        return any(map(_module_looks_like_write, attribute_of(node).modules()))
     name = called_name(node)
     if name.startswith("__"):
         return getattr(operator, name, None) in _UPDATING_OPERATORS

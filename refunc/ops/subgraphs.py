@@ -1,33 +1,24 @@
-"""How each higher-order op hands its operands to its subgraphs."""
+"""The subgraphs of higher-order nodes, and how each node hands its operands to them."""
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from torch.fx import GraphModule, Node
+from torch.fx.node import Argument
 
 from refunc import _torch
+from refunc.errors import InputError
 from refunc.ir.modes import Mode
 from refunc.ir.nested import leaves
-from refunc.ir.scope import Scope, fetch
+from refunc.ir.scope import Scope
 from refunc.ops import effects
+from refunc.ops.higher_order.rule import Rule
+from refunc.ops.higher_order.rule import Runs as Runs
+from refunc.ops.higher_order.rules import rule_for
 
-# Their results are always new tensors.
-_FRESH = {"auto_functionalized", "auto_functionalized_v2", "with_effects", "out_dtype", "flex_attention"}
-_FRESH |= {"executorch_call_delegate", "triton_kernel_wrapper_functional", "associative_scan", "print"}
-# Ops that run one subgraph once, and the position of their first operand.
-_ONCE = {"wrap_with_set_grad_enabled": 2, "wrap_with_autocast": 5, "invoke_subgraph": 2, "wrap": 1}
-_ONCE["tag_activation_checkpoint"] = 1
-
-
-class Runs(enum.Enum):
-    ONCE = enum.auto()
-    ONE_BRANCH = enum.auto()
-    REPEATEDLY = enum.auto()
-    UNKNOWN = enum.auto()
+MAX_NESTING = 64  # Each level takes some of Python's stack, here and in torch.
 
 
 @dataclass(frozen=True)
@@ -36,71 +27,114 @@ class Flow:
 
     runs: Runs
     bodies: tuple[Node, ...]
-    operands: tuple[Any, ...] = ()
+    operands: tuple[Argument, ...] = ()
     carried: int = 0
     mapped: int = 0
 
+    @property
+    def backward(self) -> Node | None:
+        """The subgraph that runs in the backward pass. It does not take the operands."""
+        return self.bodies[-1] if self.runs is Runs.WITH_BACKWARD else None
+
+    @property
+    def forward(self) -> tuple[Node, ...]:
+        """The subgraphs that the call itself runs."""
+        return self.bodies[:-1] if self.backward else self.bodies
+
+    @property
+    def producers(self) -> tuple[Node, ...]:
+        """The subgraphs whose results it returns, which leaves out the condition of a loop."""
+        return self.bodies[-1:] if self.runs is Runs.REPEATEDLY else self.forward
+
+    @property
+    def takes_more_operands(self) -> bool:
+        """Whether `with_operand` gives every subgraph one more input."""
+        return self.runs in (Runs.ONCE, Runs.ONE_BRANCH, Runs.REPEATEDLY)
+
 
 def name_of(node: Node) -> str:
+    """The name of a higher-order op, and for any other node the empty string."""
     return str(node.target.name()) if isinstance(node.target, _torch.HigherOrderOperator) else ""
 
 
-def returns_fresh(node: Node) -> bool:
-    return name_of(node) in _FRESH
+def rule_of(node: Node) -> Rule:
+    return rule_for(node.target) or Rule()
 
 
 def body_of(reference: Node) -> GraphModule:
-    return fetch(reference.graph.owning_module, str(reference.target))  # type: ignore[arg-type]
+    body = effects.attribute_of(reference)
+    assert isinstance(body, GraphModule)
+    return body
 
 
 def flow_of(node: Node) -> Flow:
-    name = name_of(node)
-    args: Any = node.args
-    fetched = (each for each in node.all_input_nodes if each.op == "get_attr")
-    bodies = tuple(each for each in fetched if isinstance(body_of(each), GraphModule))
-    if name in _ONCE and len(bodies) == 1 and not leaves(node.kwargs, Node):
-        return Flow(Runs.ONCE, bodies, tuple(args[_ONCE[name] :]))
-    if name == "cond":
-        return Flow(Runs.ONE_BRANCH, bodies, tuple(args[3]))
-    if name == "while_loop":
-        return Flow(Runs.REPEATEDLY, bodies, (*args[2], *args[3]), carried=len(args[2]))
-    if name == "scan":
-        return Flow(Runs.REPEATEDLY, bodies, (*args[1], *args[2], *args[3]), len(args[1]), len(args[2]))
-    if name == "map_impl":
-        return Flow(Runs.REPEATEDLY, bodies, (*args[1], *args[2]), mapped=len(args[1]))
-    return Flow(Runs.UNKNOWN, bodies)
+    rule = rule_of(node)
+    if rule.runs is Runs.SEALED:
+        return Flow(Runs.UNKNOWN, ())
+    bodies = effects.subgraph_references(node)
+    carried, mapped, shared = rule.groups(node.args)
+    operands = (*carried, *mapped, *shared)
+    flow = Flow(rule.runs, bodies, operands, len(carried), len(mapped))
+    slots = (body_of(each).graph.find_nodes(op="placeholder") for each in flow.forward)
+    # Operands that are given by keyword, or that one subgraph takes as a list, cannot be told by their position.
+    return flow if bodies and all(len(each) == len(operands) for each in slots) else Flow(Runs.UNKNOWN, bodies)
+
+
+def with_operand(node: Node, operand: Node) -> tuple[Argument, ...]:
+    """The node's arguments, with one more operand after the others."""
+    rule = rule_of(node)
+    carried, mapped, shared = rule.groups(node.args)
+    return tuple(rule.regrouped(node.args, carried, mapped, [*shared, operand]))
 
 
 def mode_inside(node: Node, outside: Mode) -> Mode:
-    if name_of(node) == "wrap_with_set_grad_enabled":
-        return outside._replace(grad=bool(node.args[0]))
-    if name_of(node) == "wrap_with_autocast":
-        return outside.with_autocast(*node.args[:3])  # type: ignore[arg-type]
-    return outside
+    return rule_of(node).mode(node, outside)
 
 
 def tracks_grad(scope: Scope, node: Node) -> bool:
     """Whether autograd sees what the node, or its subgraph, does."""
-    return mode_inside(node, scope.mode_at(node)).grad
+    rule, outside = rule_for(node.target), scope.mode_at(node)
+    return outside.grad if rule is None or rule.runs is Runs.WITH_BACKWARD else rule.mode(node, outside).grad
 
 
-def results_of(body: GraphModule) -> list[Any]:
-    returned = body.graph.output_node().args[0]
-    return list(returned) if isinstance(returned, list | tuple) else [returned]
+def results_of(body: GraphModule) -> list[Argument]:
+    return as_list(body.graph.output_node().args[0])
+
+
+def as_list(results: Argument) -> list[Argument]:
+    return list(results) if isinstance(results, list | tuple) else [results]
 
 
 def higher_order_nodes(module: GraphModule) -> list[Node]:
-    references = module.graph.find_nodes(op="get_attr")
-    users = (user for each in references if isinstance(body_of(each), GraphModule) for user in each.users)
-    return [user for user in dict.fromkeys(users) if name_of(user)]
+    """The nodes that run subgraphs."""
+    references = filter(effects.is_subgraph, module.graph.find_nodes(op="get_attr"))
+    return [user for user in dict.fromkeys(user for each in references for user in each.users) if name_of(user)]
 
 
 def all_modules(module: GraphModule) -> Iterator[GraphModule]:
-    """The module, then every subgraph that it runs, at any depth."""
-    yield module
-    bodies = (body_of(each) for node in higher_order_nodes(module) for each in flow_of(node).bodies)
-    for body in dict.fromkeys(bodies):
-        yield from all_modules(body)
+    """The module, then every subgraph that it runs, at any depth, once each."""
+    pending, seen = [module], set()
+    while pending:
+        if (each := pending.pop()) not in seen:
+            seen.add(each)
+            yield each
+            pending += reversed(_bodies(each))
+
+
+def check_nesting(module: GraphModule) -> None:
+    level = {module}
+    for _ in range(MAX_NESTING + 1):
+        level = {body for each in level for body in _bodies(each)}
+        if not level:
+            return
+    raise InputError(
+        f"the graph nests subgraphs more than {MAX_NESTING} deep. Flatten the branches or regions, "
+        "for one by using torch.where, or a loop in place of a chain of conditions."
+    )
+
+
+def _bodies(module: GraphModule) -> list[GraphModule]:
+    return [body_of(each) for node in higher_order_nodes(module) for each in flow_of(node).bodies]
 
 
 def draws(node: Node) -> bool:
@@ -112,5 +146,4 @@ def draws(node: Node) -> bool:
 
 
 def tensor_arguments(node: Node) -> list[Node]:
-    bodies = flow_of(node).bodies
-    return [each for each in leaves((node.args, node.kwargs), Node) if each not in bodies]
+    return [each for each in leaves((node.args, node.kwargs), Node) if not effects.is_subgraph(each)]

@@ -1,155 +1,232 @@
-"""Higher-order ops whose subgraphs write to their operands: each such write becomes one more result."""
+"""Writes in subgraphs. Each write to an operand becomes one more result of the higher-order op.
+
+A subgraph is rewritten in a private copy, which the draft holds until the commit. The copy shares its own
+subgraphs with the original, as they get copies in their turn.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import collections
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from refunc import _torch
-from refunc.aliasing import subgraph_links
+from refunc.aliasing import scan, subgraph_links
 from refunc.aliasing.links import View
 from refunc.aliasing.regions import aliases_of
 from refunc.errors import Unsupported
 from refunc.ir import emit
 from refunc.ir.commit import commit
 from refunc.ir.draft import Draft
-from refunc.ir.layout import Layout, described
-from refunc.ir.modules import copy_module
+from refunc.ir.layout import Info, Layout, described
+from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope
 from refunc.ir.value import Value
 from refunc.ops import subgraphs
+from refunc.ops.higher_order.rule import Outcome, Written
+from refunc.ops.higher_order.rules import RULES
 from refunc.ops.subgraphs import Flow, Runs
-from refunc.removal.exits import AsResults, Exit
+from refunc.removal.exits import AsResults, CopyBack, Exit
 
 aten = torch.ops.aten
-Rewrite = Callable[[Scope, Exit], object]
+# Removes the writes from a graph. The first field of its report is None if nothing changed.
+Rewrite = Callable[[Scope, Exit], Sequence[object]]
+Bodies = dict[Node, GraphModule]  # By the node that fetches the original.
 
 
-class SubgraphForm(NamedTuple):
-    written: dict[int, Value]  # By the position of the operand.
-    results: list[Value | None]  # None where the result is a view of an operand.
+def sort_out(scope: Scope, nodes: Iterable[Node], rewrite: Rewrite) -> tuple[list[Node], dict[str, GraphModule]]:
+    """The higher-order nodes that write to operands, and, by path, the new subgraphs of those that only write within.
+
+    Every refusal that concerns one of these nodes is raised here.
+    """
+    aliases, writers, inner = aliases_of(scope), [], {}
+    for node in nodes:
+        if scan.inner_writes(node, scope.nested_cache):
+            subgraph_links.check(aliases, node)
+            if aliases.written(node):
+                writers.append(node)
+            else:
+                inner |= {str(reference.target): (node, reference) for reference in subgraphs.flow_of(node).bodies}
+    rewritten = {path: _rewritten(scope, node, reference, rewrite) for path, (node, reference) in inner.items()}
+    return writers, {path: body for path, (body, changed) in rewritten.items() if changed}
 
 
-def functional_form(draft: Draft, node: Node, args: Any, rewrite: Rewrite) -> SubgraphForm:
-    """Draft the op again, on `args`, with subgraphs that return what they wrote."""
+def outcome_of(draft: Draft, node: Node, values: Mapping[Node, Value], rewrite: Rewrite) -> Outcome:
+    """Draft a node that writes to its operands again, on these values of its inputs."""
+    if (kernel := subgraphs.rule_of(node).kernel) is not None:
+        return kernel.functional_form(draft, node, values)
     scope, flow = draft.scope, subgraphs.flow_of(node)
-    written = subgraph_links.written_operands(aliases_of(scope), node)
-    info = scope.info(node)
-    results = list(info) if isinstance(info, list | tuple) else [info]
-    found = aliases_of(scope).links(node)
-    dropped = {slot or 0 for slot, link in found.items() if isinstance(link, View)}
-    bodies = {reference: copy_module(subgraphs.body_of(reference)) for reference in flow.bodies}
-    for reference, body in bodies.items():
-        slots = body.graph.find_nodes(op="placeholder")
-        is_condition = flow.runs is Runs.REPEATEDLY and reference is not flow.bodies[-1]
-        returned = [] if is_condition else [slots[index] for index in written]
-        exit = AsResults(returned, () if is_condition else dropped)
-        rewrite(subgraph_links.inner_scope(aliases_of(scope), node, body), exit)
+    written = subgraph_links.written_positions(aliases_of(scope), node)
+    views = {slot or 0 for slot, link in aliases_of(scope).links(node).items() if isinstance(link, View)}
+    dropped = set() if flow.backward else views
+    bodies = {
+        each: _rewritten(scope, node, each, rewrite, *((written, dropped) if each in flow.producers else ()))[0]
+        for each in flow.bodies
+    }
+    call = _Call(draft, node, values, bodies)
     if flow.runs is Runs.REPEATEDLY:
-        return _loop(draft, node, flow, args, bodies, results)
-    kept = [index for index in range(len(results)) if index not in dropped]
-    finals = _result_infos(bodies[flow.bodies[0]])[len(kept) :]
-    call = _call(draft, node, node.target, args, bodies, (*(results[index] for index in kept), *finals))
-    if dropped and call.bindings:
-        call.bindings = {s: (type(path[0])(kept.index(path[0].idx)), *path[1:]) for s, path in call.bindings.items()}
-    return SubgraphForm(
-        {index: draft.item(call, len(kept) + i) for i, index in enumerate(written)},
-        [draft.item(call, kept.index(index)) if index in kept else None for index in range(len(results))],
-    )
+        new, results = _loop(call, flow, written)
+    elif flow.backward:
+        return _function(call, flow, written)
+    else:
+        new, results = _region(call, flow, written, dropped)
+    tracked = subgraphs.tracks_grad(scope, node)
+    return Outcome([Written(_operand(flow, index), new[index], tracked) for index in written], results)
 
 
-def _result_infos(body: GraphModule) -> list[Any]:
-    return [described(each.meta["val"]) if isinstance(each, Node) else each for each in subgraphs.results_of(body)]
+def _operand(flow: Flow, index: int) -> Node:
+    operand = flow.operands[index]
+    assert isinstance(operand, Node)
+    return operand
 
 
-def _call(draft: Draft, node: Node, target: Any, args: Any, bodies: dict[Node, GraphModule], info: Any) -> Value:
-    module = draft.scope.module
-    fetched = {}
-    for reference, body in bodies.items():
-        body.recompile()
-        path = str(reference.target)
-        uses = sum(len(each.users) for each in module.graph.find_nodes(op="get_attr") if each.target == path)
-        if uses == 1 and "." not in path:
-            setattr(module, path, body)  # Subgraphs are rewritten only in a private copy.
-        else:
-            fetched[draft.existing(reference)] = draft.attribute(body, body, path.replace(".", "_"))
-            draft.spare.add(reference)
-    args = [fetched.get(each, each) if type(each) is Value else each for each in args]
-    if subgraphs.name_of(node) == "invoke_subgraph":  # Compilers cache a subgraph under this name.
-        args[1] = f"{args[1]}_{node.name}"
-    call = draft.call(target, args, {k: v for k, v in node.kwargs.items() if k != "mutated_arg_indices"}, tuple(info))
-    call.live = True
-    if bindings := node.meta.get("unbacked_bindings"):
-        draft.introduce(call, bindings)
-    return call
+def _rewritten(
+    scope: Scope,
+    node: Node,
+    reference: Node,
+    rewrite: Rewrite,
+    returned: Sequence[int] = (),
+    dropped: Iterable[int] = (),
+) -> tuple[GraphModule, bool]:
+    """A functional copy of a subgraph that also returns these inputs, and whether it differs."""
+    original = subgraphs.body_of(reference)
+    body = _torch.module_around(original, _torch.copy_graph(original.graph))
+    slots = body.graph.find_nodes(op="placeholder")
+    backward = reference is subgraphs.flow_of(node).backward
+    # Only gradients come out of a backward pass, so like a whole graph it ends by copying into what it wrote.
+    exit = CopyBack() if backward else AsResults([slots[index] for index in returned], set(dropped))
+    report = rewrite(subgraph_links.inner_scope(aliases_of(scope), node, body, backward=backward), exit)
+    return body, report[0] is not None
 
 
-def _loop(
-    draft: Draft, node: Node, flow: Flow, args: Any, bodies: dict[Node, GraphModule], results: list[Any]
-) -> SubgraphForm:
+class _Call:
+    """The call that takes a node's place: its arguments, with the new subgraphs among them."""
+
+    def __init__(self, draft: Draft, node: Node, values: Mapping[Node, Value], bodies: Bodies) -> None:
+        self.draft, self.node, self.bodies = draft, node, bodies
+        self.rule = subgraphs.rule_of(node)
+        self.results = list(draft.scope.parts(node))
+        inputs = {**values, **{reference: self._fetched(reference, body) for reference, body in bodies.items()}}
+        self.args: list[Any] = list(_torch.map_nodes(node.args, inputs.__getitem__))
+        self.kwargs = dict(_torch.map_nodes(_torch.without_writes(node.kwargs), inputs.__getitem__))
+        if self.rule.cache_key is not None:
+            self.args[self.rule.cache_key] = f"{self.args[self.rule.cache_key]}_{node.name}"
+
+    def _fetched(self, reference: Node, body: GraphModule) -> Value:
+        """The subgraph keeps its name, unless another node runs it too."""
+        draft, path = self.draft, str(reference.target)
+        if len(reference.users) == 1 and _references_by_path(draft.scope)[path] == 1 and "." not in path:
+            draft.replace_attribute(path, body)
+            return draft.existing(reference)
+        draft.spare.add(reference)
+        return draft.attribute(body, body, path.replace(".", "_"))
+
+    def drafted(self, infos: Sequence[Info], moved: Callable[[int], int], op: str | None = None) -> Value:
+        """`moved` gives the new position of each old result."""
+        target = self.node.target if op is None else _torch.higher_order(op)
+        call = self.draft.call(target, self.args, self.kwargs, tuple(infos))
+        call.live = True
+        if bindings := self.node.meta.get("unbacked_bindings"):
+            paths = {symbol: (type(path[0])(moved(path[0].idx)), *path[1:]) for symbol, path in bindings.items()}
+            self.draft.introduce(call, paths)
+        return call
+
+
+def _references_by_path(scope: Scope) -> Mapping[object, int]:
+    if _references_by_path not in scope.cache:
+        references = scope.graph.find_nodes(op="get_attr")
+        scope.cache[_references_by_path] = collections.Counter(each.target for each in references)
+    return scope.cache[_references_by_path]
+
+
+def _infos(results: Iterable[object]) -> list[Info]:
+    return [described(each.meta["val"] if isinstance(each, Node) else each) for each in results]
+
+
+def _region(
+    call: _Call, flow: Flow, written: Sequence[int], dropped: set[int]
+) -> tuple[dict[int, Value], list[Value | None]]:
+    """Results that are views of operands are left out, and taken again outside."""
+    kept = [index for index in range(len(call.results)) if index not in dropped]
+    finals = _infos(subgraphs.results_of(call.bodies[flow.bodies[0]])[len(kept) :])
+    made = call.drafted([*(call.results[index] for index in kept), *finals], kept.index)
+    items = [call.draft.item(made, place) for place in range(len(kept) + len(written))]
+    results = dict(zip(kept, items))
+    return dict(zip(written, items[len(kept) :])), [results.get(index) for index in range(len(call.results))]
+
+
+def _function(call: _Call, flow: Flow, written: Sequence[int]) -> Outcome:
+    """A custom autograd.Function. Autograd sees a write only if the tensor is returned, and marked as dirty."""
+    draft, count = call.draft, len(call.results)
+    forward, backward = call.bodies.values()
+    dirty = {
+        operand: index for index, operand in subgraph_links.dirty_operands(aliases_of(draft.scope), call.node).items()
+    }
+    results, saved, *finals = subgraphs.results_of(forward)
+    silent = {
+        _operand(flow, index): final for index, final in zip(written, finals) if flow.operands[index] not in dirty
+    }
+    forward.graph.output_node().args = (((*subgraphs.as_list(results), *silent.values()), saved),)
+    infos = _infos(silent.values())
+    slots = backward.graph.find_nodes(op="placeholder")
+    _add_placeholders(draft, slots[count - 1].next, "unused_gradient", infos)
+    added = range(count, count + len(silent))
+    call.kwargs = _torch.with_more_results(call.kwargs, added)
+    made = call.drafted([*call.results, *infos], lambda index: index)
+    writes = [Written(target, draft.item(made, index), False) for target, index in zip(silent, added)]
+    tracked = draft.scope.mode_at(call.node).grad
+    writes += [Written(target, draft.item(made, index), tracked) for target, index in dirty.items()]
+    return Outcome(writes, [None if index in dirty.values() else draft.item(made, index) for index in range(count)])
+
+
+def _loop(call: _Call, flow: Flow, written: Sequence[int]) -> tuple[dict[int, Value], list[Value | None]]:
     """A written shared operand is carried, and a written mapped one is stacked.
 
     A written carried operand is changed by the first turn alone, so a flag and a snapshot are carried.
     """
-    written = subgraph_links.written_operands(aliases_of(draft.scope), node)
-    _check_loop(draft.scope, node, flow, written)
-    operands = [each for group in args[len(flow.bodies) :] for each in group]
+    draft, results = call.draft, call.results
+    operands: list[Value] = [each for group in call.rule.groups(call.args) for each in group]
     first_shared = flow.carried + flow.mapped
     snapshots = [index for index in written if index < flow.carried]
     stacked = [index for index in written if flow.carried <= index < first_shared]
     promoted = [index for index in written if index >= first_shared]
-    shared = [index for index in range(first_shared, len(operands)) if index not in promoted]
-    extras = [emit.restride(draft, operands[i], operands[i].info.dense) for i in promoted]
-    extras += [emit.copy(draft, operands[i], operands[i].info.dense) for i in snapshots]
+    extras = [emit.restride(draft, operands[i], operands[i].layout.dense) for i in promoted]
+    extras += [emit.copy(draft, operands[i], operands[i].layout.dense) for i in snapshots]
     if snapshots:
-        flag = operands[snapshots[0]].info.fresh([], torch.bool)
+        flag = operands[snapshots[0]].layout.fresh([], torch.bool)
         extras.append(draft.call(aten.full.default, ([], True), {"dtype": torch.bool, "device": flag.device}, flag))
-    for reference, body in bodies.items():
-        added = _carry_more(draft, body, flow.carried, promoted, [each.info for each in extras[len(promoted) :]])
-        if reference is flow.bodies[-1]:
+    for reference, body in call.bodies.items():
+        added = _carry_more(draft, body, flow.carried, promoted, [each.layout for each in extras[len(promoted) :]])
+        if reference in flow.producers:
             old = subgraphs.results_of(body)
             finals = dict(zip(written, old[len(results) :]))
             carried = [*old[: flow.carried], *(finals[index] for index in promoted)]
             rest = [*old[flow.carried : len(results)], *(finals[index] for index in stacked)]
-            _return_with_snapshots(draft, body, carried, [finals[index] for index in snapshots], added, rest)
-    carried_args, mapped_args = [*operands[: flow.carried], *extras], operands[flow.carried : first_shared]
-    shared_args = tuple(operands[index] for index in shared)
-    groups: list[Any]
-    if subgraphs.name_of(node) == "while_loop":
-        target, groups = node.target, [tuple(carried_args), shared_args]
-    elif carried_args:
-        target, groups = _torch.higher_order("scan"), [carried_args, mapped_args, shared_args]
-    else:
-        target, groups = node.target, [mapped_args, list(shared_args)]
-    info = [*results[: flow.carried], *(each.info.dense for each in extras), *results[flow.carried :]]
-    info += [operands[index].info.contiguous for index in stacked]
-    call = _call(draft, node, target, [*args[: len(flow.bodies)], *groups], bodies, info)
+            _return_with_snapshots(draft, body, carried, leaves([finals[i] for i in snapshots], Node), added, rest)
+    op = call.rule.to_carry if extras else None
+    if op is not None:
+        call.args = [*call.args[: len(flow.bodies)], [], [], ()]
+    shared = [each for index, each in enumerate(operands) if index >= first_shared and index not in promoted]
+    groups = [*operands[: flow.carried], *extras], operands[flow.carried : first_shared], shared
+    call.args = (call.rule if op is None else RULES[op]).regrouped(call.args, *groups)
+    infos = [*results[: flow.carried], *(each.layout.dense for each in extras), *results[flow.carried :]]
+    infos += [operands[index].layout.contiguous for index in stacked]
+
+    def moved(index: int) -> int:
+        return index if index < flow.carried else index + len(extras)
+
+    made = call.drafted(infos, moved, op)
     places = {index: place for place, index in enumerate([*promoted, *snapshots], flow.carried)}
-    places |= {index: place for place, index in enumerate(stacked, len(info) - len(stacked))}
-    return SubgraphForm(
-        {index: draft.item(call, places[index]) for index in written},
-        [draft.item(call, index if index < flow.carried else index + len(extras)) for index in range(len(results))],
-    )
-
-
-def _check_loop(scope: Scope, node: Node, flow: Flow, written: Sequence[int]) -> None:
-    tensors = {
-        i: each
-        for i, each in enumerate(flow.operands)
-        if isinstance(each, Node) and isinstance(scope.info(each), Layout)
-    }
-    allocations = {index: aliases_of(scope).allocations(each) for index, each in tensors.items()}
-    for index in written:
-        for other in allocations.keys() - {index}:
-            if min(index, other) < flow.carried + flow.mapped and allocations[index] & allocations[other]:
-                raise Unsupported("Its body writes to an operand that shares storage with another one. Pass a clone.")
+    places |= {index: place for place, index in enumerate(stacked, len(infos) - len(stacked))}
+    new = {index: draft.item(made, places[index]) for index in written}
+    return new, [draft.item(made, moved(index)) for index in range(len(results))]
 
 
 def _carry_more(
-    draft: Draft, body: GraphModule, carried: int, promoted: Sequence[int], infos: Sequence[Layout]
+    draft: Draft, body: GraphModule, carried: int, promoted: Sequence[int], layouts: Sequence[Layout]
 ) -> list[Node]:
     """Move and add placeholders, so that they follow the carried ones. Returns those added."""
     slots = body.graph.find_nodes(op="placeholder")
@@ -157,17 +234,24 @@ def _carry_more(
     after = next(node for node in body.graph.nodes if node not in leading)
     for index in promoted:
         after.prepend(slots[index])
-    added = []
-    with body.graph.inserting_before(after):
-        for info in infos:
-            slot = body.graph.placeholder("first_turn")
-            slot.target, slot.meta["val"] = slot.name, draft.fakes.tensor(info)
-            added.append(slot)
-    return added
+    return _add_placeholders(draft, after, "first_turn", layouts)
+
+
+def _add_placeholders(draft: Draft, before: Node, stem: str, infos: Sequence[Info]) -> list[Node]:
+    with before.graph.inserting_before(before):
+        slots = [before.graph.placeholder(stem) for _ in infos]
+    for slot, info in zip(slots, infos):
+        slot.target, slot.meta["val"] = slot.name, draft.fakes.materialize(info)
+    return slots
 
 
 def _return_with_snapshots(
-    outer: Draft, body: GraphModule, carried: list[Any], finals: list[Node], added: list[Node], rest: list[Any]
+    outer: Draft,
+    body: GraphModule,
+    carried: Sequence[object],
+    finals: list[Node],
+    added: list[Node],
+    rest: Sequence[object],
 ) -> None:
     draft = Draft(Scope(body, outer.fakes))
     output = body.graph.output_node()
@@ -178,7 +262,21 @@ def _return_with_snapshots(
         *snapshots, flag = map(draft.existing, added)
         for final, snapshot in zip(finals, snapshots):
             chosen = draft.infer(aten.where.self, flag, draft.existing(final), snapshot)
-            updates.append(emit.restride(draft, chosen, snapshot.info))
+            updates.append(emit.restride(draft, chosen, snapshot.layout))
         updates.append(draft.infer(aten.full_like.default, flag, False))
     draft.rewire(output, ((*carried, *updates, *rest),), {})
     commit(draft)
+
+
+def functional_form(draft: Draft, node: Node, args: Any, rewrite: Rewrite) -> Any:
+    """Until removal/writes calls `outcome_of`."""
+    import types
+
+    subgraph_links.check(aliases_of(draft.scope), node)
+    values = {each: draft.existing(each) for each in node.all_input_nodes}
+    values |= dict(zip(leaves(node.args, Node), leaves(args, Value)))
+    outcome, operands = outcome_of(draft, node, values, rewrite), subgraphs.flow_of(node).operands
+    if not operands:
+        raise Unsupported("It is a kernel that writes.")
+    written = {operands.index(each.target): each.value for each in outcome.written}
+    return types.SimpleNamespace(written=written, results=outcome.results)

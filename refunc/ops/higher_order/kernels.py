@@ -1,0 +1,66 @@
+"""Higher-order ops that write their own arguments: Triton kernels and leaf functions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch.fx import Node
+
+from refunc import _torch
+from refunc.ir import emit
+from refunc.ir.draft import Draft
+from refunc.ir.nested import leaves
+from refunc.ir.sizes import same
+from refunc.ir.value import Value
+from refunc.ops.higher_order.rule import Outcome, Written
+
+
+class TritonKernel:
+    def written(self, node: Node) -> list[Node]:
+        return list(self._targets(node).values())
+
+    def functional_form(self, draft: Draft, node: Node, values: Mapping[Node, Value]) -> Outcome:
+        targets = self._targets(node)
+        kwargs = dict(_torch.map_nodes(node.kwargs, values.__getitem__))
+        copied = {name: for_copying(draft, values[target]) for name, target in targets.items()}
+        kwargs |= {"kwargs": {**kwargs["kwargs"], **copied}, "tensors_to_clone": list(targets)}
+        infos = {name: value.info for name, value in copied.items()}
+        call = draft.call(_torch.higher_order("triton_kernel_wrapper_functional"), (), kwargs, infos)
+        call.live = True
+        return Outcome([Written(target, draft.item(call, name), False) for name, target in targets.items()], [])
+
+    @staticmethod
+    def _targets(node: Node) -> dict[str, Node]:
+        """By the names of the kernel's parameters."""
+        fakes = _torch.map_nodes(node.kwargs, lambda each: each.meta.get("val", each.meta.get("example_value")))
+        given = _torch.map_nodes(node.kwargs["kwargs"], lambda each: each)
+        return {name: given[name] for name in _torch.written_by_triton_kernel(**fakes)}
+
+
+class LeafFunction:
+    def written(self, node: Node) -> list[Node]:
+        return leaves([node.args[index] for index in _torch.written_by_leaf_function(node.args)], Node)
+
+    def functional_form(self, draft: Draft, node: Node, values: Mapping[Node, Value]) -> Outcome:
+        targets = self.written(node)
+        bases = [for_copying(draft, values[target]) for target in targets]
+        fakes = draft.fakes.materialize(draft.scope.infos(node.args))
+        with draft.fakes.quietly():
+            schema = draft.fakes.run(lambda: _torch.schema_of_call(node.target, fakes, node.kwargs), symbolic=False)
+        named = dict(zip(schema.names, _torch.map_nodes(node.args, values.__getitem__))) | node.kwargs
+        kwargs = {name: value for name, value in named.items() if name not in schema.written}
+        kwargs |= {f"_{name}_base_index": index for index, name in enumerate(schema.written)}
+        kwargs |= {"_all_bases": bases, "_op_schema": draft.attribute(schema.handle, None, "schema")}
+        results = draft.scope.parts(node)
+        info = (*results, *(base.info for base in bases))
+        call = draft.call(_torch.higher_order("auto_functionalized_v2"), (node.target,), kwargs, info)
+        call.live = True
+        written = [Written(target, draft.item(call, i), False) for i, target in enumerate(targets, len(results))]
+        return Outcome(written, [draft.item(call, index) for index in range(len(results))])
+
+
+def for_copying(draft: Draft, value: Value) -> Value:
+    """torch's wrappers copy a tensor together with all the storage before it, so give them one that has none."""
+    return (
+        emit.copy(draft, value, value.layout) if value.layout.is_dense and not same(value.layout.offset, 0) else value
+    )
