@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Iterable
 
 import torch
 from torch.fx import Node
@@ -17,7 +16,7 @@ from refunc.ir.commit import Renamed
 from refunc.ir.scope import Scope
 from refunc.ops import effects, subgraphs
 
-from .base import GraphPass, on_copy
+from .base import GraphPass, Subject, on_copy
 
 aten = torch.ops.aten
 _STEMS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
@@ -35,7 +34,7 @@ class RemoveInferenceDropout(GraphPass):
     strides, or if an output would come to share storage with an input or with another output.
     """
 
-    def call(self, graph: Any) -> PassResult:
+    def call(self, graph: Subject) -> PassResult:
         return on_copy(graph, _remove)
 
 
@@ -59,14 +58,14 @@ def _bypass(node: Node, source: Node, renamed: dict[str, str]) -> None:
     renamed.setdefault(node.name, source.name)
 
 
-def _is_inactive(node: Node, default_training: Any = None) -> bool:
+def _is_inactive(node: Node, default_training: bool | None = None) -> bool:
     named = dict(zip(("input", "p", "train"), node.args)) | dict(node.kwargs)
     return bool(named.get("p") == 0) or named.get("train", named.get("training", default_training)) is False
 
 
 def _returns_its_input(node: Node) -> bool:
     if node.op == "call_module":
-        module: Any = subgraphs.body_of(node)
+        module = subgraphs.body_of(node)
         is_dropout = type(module).__module__ == torch.nn.Dropout.__module__ and not _torch.has_hooks(module)
         return bool(is_dropout and (not module.training or module.p == 0))
     op = _torch.aten_op(node.target)
@@ -103,7 +102,7 @@ def _remove_copies(scope: Scope, renamed: dict[str, str]) -> None:
     for inner in inner_scopes(scope):
         _remove_copies(inner, renamed)
 
-    def allocations(nodes: Any) -> set[Hashable]:
+    def allocations(nodes: Iterable[Node]) -> set[Hashable]:
         return {allocation for node in nodes for allocation in aliases_of(scope).allocations(node)}
 
     # A final copy into an input comes after every read, so it matters only to what is returned.
@@ -120,7 +119,7 @@ def _remove_copies(scope: Scope, renamed: dict[str, str]) -> None:
     merged: dict[Hashable, set[Hashable]] = {}
     removals = []
     for node in filter(_is_dropout_copy, scope.graph.nodes):
-        source: Any = node.args[0]
+        source = node.all_input_nodes[0]
         copies = (
             [user for user in node.users if user.args[1] == 0] if isinstance(scope.info(node), list | tuple) else [node]
         )
@@ -134,12 +133,12 @@ def _remove_copies(scope: Scope, renamed: dict[str, str]) -> None:
             removals.append(node)
     for node in removals:
         for each in [*node.users] if isinstance(scope.info(node), list | tuple) else []:
-            _bypass(each, node.args[0], renamed)
-        _bypass(node, node.args[0], renamed)
+            _bypass(each, node.all_input_nodes[0], renamed)
+        _bypass(node, node.all_input_nodes[0], renamed)
 
 
 def _strides_allow(scope: Scope, copy: Node, source: Node) -> bool:
-    actual, expected = scope.info(source), scope.info(copy)
+    actual, expected = scope.layout(source), scope.layout(copy)
     if actual.same_strides(expected) and actual.bits == expected.bits:
         return not stride_readers.has_storage_reader(scope, copy)
     return all(stride_readers.tolerates(scope, user, {copy: actual}) for user in copy.users)

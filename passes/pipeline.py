@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
-from torch.fx.passes.infra.pass_base import PassBase, PassResult
+from torch.fx.passes.infra.pass_base import PassResult
 
 from refunc import _torch
 from refunc.driver.compare import compare
+from refunc.driver.loan import Loan
 from refunc.driver.workspace import Workspace, module_of
 from refunc.errors import InputError, MismatchError, PassError, RefuncError, brief
-from refunc.ops import subgraphs
 
-from .base import GraphPass
+from .base import GraphPass, Subject
+
+ForeignPass = Callable[[GraphModule], object]
 
 
 class Pipeline(GraphPass):
@@ -28,9 +29,9 @@ class Pipeline(GraphPass):
 
     def __init__(
         self,
-        passes: Iterable[PassBase | Callable[[Any], Any]],
-        example_inputs: Sequence[Any] | None = None,
-        example_kwargs: Mapping[str, Any] | None = None,
+        passes: Iterable[ForeignPass],
+        example_inputs: Sequence[object] | None = None,
+        example_kwargs: Mapping[str, object] | None = None,
     ) -> None:
         if not isinstance(passes, Iterable):
             raise InputError(f"a Pipeline takes a list of passes; got {type(passes).__name__}")
@@ -40,7 +41,7 @@ class Pipeline(GraphPass):
                 raise InputError(f"{each!r} is not a pass. Give an instance, such as Refunctionalize().")
         self._args, self._kwargs = example_inputs, example_kwargs
 
-    def call(self, graph: Any) -> PassResult:
+    def call(self, graph: Subject) -> PassResult:
         module_of(graph)
         current, modified = graph, False
         for number, each in enumerate(self._passes, 1):
@@ -60,21 +61,17 @@ class Pipeline(GraphPass):
         return PassResult(current, modified)
 
 
-def _run_foreign(function: Callable[[Any], Any], graph: Any) -> tuple[Any, bool]:
+def _run_foreign(function: ForeignPass, graph: Subject) -> PassResult:
     space = Workspace(graph)
     module = space.compiled()
-    before = _listing(module)
+    loan = Loan(module)
     result = function(module)
     declared = isinstance(result, PassResult) and result.modified
     result = result.graph_module if isinstance(result, PassResult) else module if result is None else result
     if not isinstance(result, GraphModule):
         raise InputError(f"it returned {type(result).__name__}, not a PassResult, a GraphModule or None")
-    if not declared and _listing(result) == before:
-        return graph, False
+    if not (loan.settle(result) or declared):
+        return PassResult(graph, False)
     space.adopt(result)
     with _torch.isolated():
-        return (space.with_values() if isinstance(graph, ExportedProgram) else space).result(), True
-
-
-def _listing(module: GraphModule) -> list[str]:
-    return [node.format_node() or "" for each in subgraphs.all_modules(module) for node in each.graph.nodes]
+        return PassResult((space.with_values() if isinstance(graph, ExportedProgram) else space).result(), True)

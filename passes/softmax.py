@@ -17,7 +17,7 @@ from refunc.ir.commit import Renamed
 from refunc.ir.sizes import same_shape
 from refunc.ops import effects, subgraphs
 
-from .base import GraphPass, on_copy
+from .base import GraphPass, Subject, on_copy
 
 aten = torch.ops.aten
 
@@ -28,7 +28,7 @@ class ReplaceSafeSoftmax(GraphPass):
     This changes results: a fully masked row becomes NaN, where the safe softmax gives zeros.
     """
 
-    def call(self, graph: Any) -> PassResult:
+    def call(self, graph: Subject) -> PassResult:
         return on_copy(graph, _replace)
 
 
@@ -57,10 +57,10 @@ def _remove_guards(module: GraphModule) -> dict[str, str]:
     return renamed
 
 
-def _call(node: Any, *packets: Any) -> dict[str, Any]:
+def _call(node: object, *packets: object) -> dict[str, Any]:
     """The node's arguments by name, or nothing if it calls none of these ops."""
     op = _torch.aten_op(getattr(node, "target", None))
-    if op is None or op.overloadpacket not in packets:
+    if not isinstance(node, Node) or op is None or op.overloadpacket not in packets:
         return {}
     return dict(effects.signature(op).defaults) | effects.by_name(op, node.args, node.kwargs)
 
@@ -94,12 +94,12 @@ def _match(node: Node) -> tuple[Node, list[Node]] | None:
     return where["other"], [each for each in (*guard, test.get("other")) if isinstance(each, Node)]
 
 
-def _uncast(node: Node) -> tuple[Any, ...]:
+def _uncast(node: Node) -> tuple[object, ...]:
     op = _torch.aten_op(node.target)
     return node.args[:1] if op is not None and op.overloadpacket.__name__ in ("_to_copy", "_to_dim_order_copy") else ()
 
 
-def _number(value: Any) -> Any:
+def _number(value: object) -> object:
     """The one number that a scalar, or a constant-filled tensor, holds."""
     if _call(value, aten.zeros_like):
         return 0
@@ -107,5 +107,5 @@ def _number(value: Any) -> Any:
     return filled.get("fill_value", filled.get("s")) if filled else value
 
 
-def _is_zero(value: Any) -> bool:
+def _is_zero(value: object) -> bool:
     return isinstance(number := _number(value), int | float) and number == 0

@@ -13,8 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .archives import *
 from .dispatch import *
+from .edge import *
 from .graphs import *
 from .higher_order_ops import *
+from .modules import *
 from .operators import *
 from .proofs import *
 from .shapes import *

@@ -29,12 +29,6 @@ def caller_is_autocasting() -> bool:
         return bool(torch._C._is_any_autocast_enabled())
 
 
-def share_state(wrapper: torch.nn.Module, module: torch.nn.Module) -> None:
-    """Give `wrapper` the very dictionaries of `module`, so that swapping a weight reaches both."""
-    for name in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
-        vars(wrapper)[name] = vars(module)[name]
-
-
 def stock_aot_export_module(*args: Any, **kwargs: Any) -> Any:
     from torch._functorch.aot_autograd import aot_export_module
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -16,7 +15,7 @@ from refunc.ir.nested import leaves
 from refunc.ir.scope import Placement, fake_mode_of
 
 
-def bind_inputs(module: GraphModule, example_inputs: Any) -> dict[Node, Any]:
+def bind_inputs(module: GraphModule, example_inputs: object) -> dict[Node, object]:
     """The example value of each placeholder."""
     given = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else example_inputs
     if not isinstance(given, list | tuple):
@@ -28,7 +27,7 @@ def bind_inputs(module: GraphModule, example_inputs: Any) -> dict[Node, Any]:
         raise InputError(f"`example_inputs` does not fit the graph's signature ({brief(error)})") from error
     if len(flat) != len(slots) and len(_torch.pytree.tree_leaves(flat)) == len(slots):
         flat = _torch.pytree.tree_leaves(flat)
-    bound: dict[Node, Any] = {}
+    bound: dict[Node, object] = {}
     for slot in slots:
         if str(slot.target).startswith("*"):
             bound[slot], flat = ({}, flat) if str(slot.target).startswith("**") else (tuple(flat), [])
@@ -40,7 +39,7 @@ def bind_inputs(module: GraphModule, example_inputs: Any) -> dict[Node, Any]:
     return bound
 
 
-def check_fit(examples: Mapping[Node, Any]) -> None:
+def check_fit(examples: Mapping[Node, object]) -> None:
     """Refuse examples of another kind, dtype or shape than the graph was traced with."""
     for slot, example in examples.items():
         traced = slot.meta.get("val")
@@ -62,7 +61,7 @@ def check_fit(examples: Mapping[Node, Any]) -> None:
             )
 
 
-def placements(examples: Mapping[Node, Any]) -> dict[Node, Placement]:
+def placements(examples: Mapping[Node, object]) -> dict[Node, Placement]:
     """Where the example tensors that share storage lie, in the graph's own sizes."""
     tensors = {
         slot: Placement.of(each)
@@ -81,6 +80,6 @@ def placements(examples: Mapping[Node, Any]) -> dict[Node, Placement]:
     return found
 
 
-def fakes_for(module: GraphModule, examples: Mapping[Node, Any]) -> Fakes:
+def fakes_for(module: GraphModule, examples: Mapping[Node, object]) -> Fakes:
     given = (each.fake_mode for each in leaves(list(examples.values()), _torch.FakeTensor))
     return Fakes(fake_mode_of(module) or next(given, None))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch.fx import GraphModule
@@ -47,5 +46,5 @@ def state_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
-def reassigned(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+def reassigned(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
     return [name for name, tensor in before.items() if after.get(name) is not tensor]

@@ -5,8 +5,9 @@ import copy
 import pytest
 import torch
 from cases.decoder import Decoder
+from cases.functions import exported
 from cases.workloads import IN_PLACE_TABLE
-from oracle import aten, module, ops
+from oracle import assert_same_call, aten, module, ops
 from torch.export import Dim
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
@@ -104,3 +105,48 @@ def test_stateless_decoder_runs_in_onnxruntime_at_a_second_length():
     ids, positions = torch.randint(50, (1, 11)), torch.arange(11)
     (logits,) = session.run(None, {"ids": ids.numpy(), "positions": positions.numpy()})
     torch.testing.assert_close(torch.from_numpy(logits), model(ids, positions), rtol=1e-4, atol=1e-5)
+
+
+def append_write(op, *numbers):
+    def write(graph):
+        output = graph.graph.output_node()
+        result = output.args[0][0]
+        with graph.graph.inserting_before(output):
+            graph.graph.call_function(op, (result, *numbers)).meta["val"] = result.meta["val"]
+        graph.recompile()
+        return PassResult(graph, True)
+
+    return write
+
+
+def test_a_wholly_delegated_program_stays_in_the_edge_dialect(exir):
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+    x = torch.randn(2, 3)
+    edge = exir.to_edge_transform_and_lower(exported(torch.sigmoid, x), partitioner=[XnnpackPartitioner()])
+    edge = edge.transform([append_write(aten.neg_.default), passes.Refunctionalize()])
+    torch.testing.assert_close(on_device(edge)(x), -x.sigmoid())
+
+
+@pytest.mark.parametrize("skipped", [False, True])
+@pytest.mark.parametrize("fn", [torch.cos, lambda x: x.double().cos().float()], ids=["no sign of it", "with a cast"])
+def test_a_cast_suits_either_setting_of_dim_order(exir, fn, skipped):
+    x, config = torch.randn(2, 3), exir.EdgeCompileConfig(_skip_dim_order=skipped)
+    edge = exir.to_edge(exported(fn, x), compile_config=config)
+    edge = edge.transform([append_write(aten.gt_.Scalar, 0), passes.Refunctionalize()])
+    torch.testing.assert_close(on_device(edge)(x), fn(x).gt_(0))
+
+
+def test_refunc_runs_inside_the_custom_pass_hook_of_inductor():
+    table, seen = {aten.tanh.default: lambda x: (x * 2).sigmoid_().mul_(2).sub_(1)}, []
+
+    def hook(graph):
+        passes.Decompose(table)(graph)
+        seen.append(ops(graph.owning_module))
+
+    def step(x, total):
+        return total.add_(x.tanh()) * 2
+
+    options = {"post_grad_custom_post_pass": hook}
+    assert_same_call(step, torch.compile(step, options=options), (torch.randn(4), torch.randn(4)))
+    assert len(seen) == 1 and "sigmoid" in seen[0] and "tanh" not in seen[0]

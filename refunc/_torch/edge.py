@@ -1,0 +1,21 @@
+"""ExecuTorch's edge ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch._ops import HigherOrderOperator
+from torch.fx import Node
+
+
+def is_edge_call(node: Node) -> bool:
+    """An edge op, or the call that stands for a delegated part of the graph."""
+    if isinstance(node.target, HigherOrderOperator):
+        return node.target.name() == "executorch_call_delegate"
+    return type(node.target).__name__ == "EdgeOpOverload"
+
+
+def edge_op(namespace: str, name: str, overload: str = "default") -> Callable[..., object]:
+    from executorch.exir.dialects._ops import ops
+
+    return getattr(getattr(getattr(ops.edge, namespace), name), overload)
