@@ -22,8 +22,8 @@ class Decompose(GraphPass):
     def call(self, graph: Any) -> PassResult:
         if not self._table and is_plainly_functional(graph):
             return PassResult(graph, False)
-        result, modified = run_stage(graph, None, Policy(self._table))
-        return PassResult(result if modified else graph, modified)
+        result = run_stage(graph, None, Policy(self._table))
+        return PassResult(result.graph if result.modified else graph, result.modified)
 
 
 class Refunctionalize(GraphPass):

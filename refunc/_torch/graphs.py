@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Callable
 from typing import Any
@@ -98,3 +99,10 @@ def notify_replaced(module: GraphModule, old: Node, new: Node, user: Node) -> No
 def carry_guards(source: ExportedProgram, result: ExportedProgram) -> None:
     """Keep the input guards of a loaded program, which its shape environment no longer knows."""
     result._guards_code = list(source._guards_code)
+
+
+def compile_lock() -> contextlib.AbstractContextManager[object]:
+    """Dynamo's own, since a backend is called under it and a table entry may ask for it."""
+    from torch._dynamo.convert_frame import compile_lock
+
+    return compile_lock

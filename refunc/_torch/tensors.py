@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -52,3 +53,25 @@ def bare(tensor: torch.Tensor) -> torch.Tensor:
 
 def active_fake_mode(values: Any) -> FakeTensorMode | None:
     return torch._guards.detect_fake_mode(values)
+
+
+def is_subclass(value: object) -> TypeGuard[torch.Tensor]:
+    """Whether it is a tensor whose class decides what each op does, as quantized and distributed ones do."""
+    if type(value) in (FakeTensor, torch.Tensor) or not isinstance(value, torch.Tensor):
+        return False
+    tracing = isinstance(value, FakeTensor | FunctionalTensor)
+    return not tracing and torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python)
+
+
+def inner_storages(tensor: torch.Tensor) -> set[int]:
+    """The storages of the tensors that a subclass wraps, at any depth."""
+    names = tensor.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(tensor) else []
+    inner = [each for name in names if torch.is_tensor(each := getattr(tensor, name))]
+    return {storage_id(each) for each in inner if each.layout is torch.strided}.union(*map(inner_storages, inner))
+
+
+def sharding_of(tensor: torch.Tensor) -> object | None:
+    """How a DTensor is spread, unless its parts are still to be reduced. None for any other tensor."""
+    if type(tensor).__module__.startswith("torch.distributed.tensor") and hasattr(tensor, "placements"):
+        return None if any(each.is_partial() for each in tensor.placements) else tensor.placements
+    return None

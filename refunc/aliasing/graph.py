@@ -12,7 +12,7 @@ The graph grows outward from the nodes asked about, so its size does not depend 
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -142,7 +142,7 @@ class AliasGraph:
         results, index = picked(self.scope, node) or (node, None)
         return results, index % len(self.scope.parts(results)) if isinstance(index, int) else None
 
-    def _edges_into(self, node: Node) -> Iterable[tuple[Node, dict[str, Any]]]:
+    def _edges_into(self, node: Node) -> Iterable[tuple[Node, Mapping[str, Any]]]:
         self._describe(node)
         return self.graph.pred[node].items() if node in self.graph else ()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-import itertools
+import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from refunc.ir import overlap
 from refunc.ir.emit import expanded
 from refunc.ir.lattice import Answer
 from refunc.ops import effects
+from refunc.ops.steps import Select
 
 aten = torch.ops.aten
 # With scalar arguments, doing these twice to an element is the same as doing them once.
@@ -37,35 +38,65 @@ class Use(NamedTuple):
     written: bool
 
 
-def check(op: OpOverload, uses: Sequence[Use], one_value: bool) -> bool:
-    """Refuse a write that is undefined. Returns whether a foreach op must take its tensors in turn.
+class Doubt(NamedTuple):
+    """An overlap that would leave a write undefined, and that only the call can rule out."""
 
-    `one_value` says that every operand but the target holds a single number.
-    """
+    target: Alias
+    operand: Alias | None  # None: the target may overlap itself.
+    elementwise: bool = False
+
+
+class Verdict(NamedTuple):
+    in_turn: bool = False  # A foreach op must take its tensors one by one.
+    doubts: Sequence[Doubt] = ()
+
+
+def check(op: OpOverload, uses: Sequence[Use], one_value: bool) -> Verdict:
+    """Refuse a write that is undefined. `one_value` says that every operand but the target is a single number."""
     idempotent = one_value and op.overloadpacket in _IDEMPOTENT
     by_storage = collections.defaultdict(list)
+    in_turn, doubts = False, []
     for use in uses:
         by_storage[use.alias.storage].append(use)
-        if use.written and not idempotent and overlap.may_overlap_itself(use.alias.layout):
-            nodes = (each.node for each in use.alias.path())
-            views = [op_name(node.target) for node in nodes if node and node.op == "call_function"]
-            raise Unsupported(
-                f"It writes through {' -> '.join(reversed(views)) or 'an input'}, whose elements overlap, so the "
-                "result depends on the order of the writes. Write one part at a time, or use index_add."
-            )
-    in_turn = False
+        if use.written and not idempotent and _overlaps_itself(use.alias):
+            doubts.append(Doubt(use.alias, None))
     for group in by_storage.values():
-        for target, other in itertools.permutations(group, 2):
-            if not target.written or not overlap.may_overlap(target.alias.layout, other.alias.layout):
+        for pair in overlap.neighbours([use.alias.layout for use in group]):
+            target, other = sorted((group[index] for index in pair), key=lambda use: not use.written)
+            if not target.written:
                 continue
             if _is_foreach(op) and None not in (target.position, other.position) and target.position != other.position:
                 in_turn = True
-            elif other.written or not _may_overlap(op, target, other):
+                continue
+            answer = _conflict(op, target, other)
+            if answer is Answer.YES:
                 raise Unsupported(
                     f"Its argument `{other.argument}` overlaps the tensor that it writes, so the result "
                     "depends on the order of the writes. Pass a clone as that argument."
                 )
-    return in_turn
+            elementwise = _is_elementwise(op) and not other.written
+            eager_checks = elementwise and target.alias.layout.is_dense and other.alias.layout.is_dense
+            if answer is Answer.UNKNOWN and not eager_checks:
+                doubts.append(Doubt(target.alias, other.alias, elementwise))
+    aliases = (alias for doubt in doubts for alias in (doubt.target, doubt.operand) if alias)
+    if any(each.layout.dtype.itemsize != each.storage.base.layout.dtype.itemsize for a in aliases for each in a.path()):
+        raise Unsupported("It may overlap an argument that is viewed as another dtype. Pass a clone as that argument.")
+    return Verdict(in_turn, doubts)
+
+
+def _overlaps_itself(alias: Alias) -> bool:
+    """Whether it may. Refuses one that does."""
+    root = next(each for each in alias.path() if each in alias.storage.roots or each.parent is None)
+    by_strides = alias.repeats or alias.storage.by_address or not root.layout.is_dense
+    answer = overlap.overlaps_itself(alias.layout) if by_strides else Answer.NO
+    if answer is Answer.YES:
+        nodes = (each.node for each in alias.path())
+        views = [op_name(node.target) for node in nodes if node and node.op == "call_function"]
+        raise Unsupported(
+            f"It writes through {' -> '.join(reversed(views)) or 'an input'}, whose elements overlap, so the "
+            "result depends on the order of the writes. Write one part at a time, or use index_add."
+        )
+    return answer is Answer.UNKNOWN and (alias.repeats or alias.storage.by_address)
 
 
 def check_under_transform(op: OpOverload | None, targets: Iterable[Alias]) -> None:
@@ -78,6 +109,7 @@ def check_under_transform(op: OpOverload | None, targets: Iterable[Alias]) -> No
         )
 
 
+@functools.cache
 def _is_pointwise(op: OpOverload) -> bool:
     stem = getattr(aten, op.overloadpacket.__name__.removesuffix("_"), None)
     related = [op, *overloads(stem)] if isinstance(stem, OpOverloadPacket) else [op]
@@ -88,17 +120,32 @@ def _is_foreach(op: OpOverload) -> bool:
     return op.overloadpacket.__name__.startswith("_foreach_")
 
 
-def _may_overlap(op: OpOverload, target: Use, operand: Use) -> bool:
+def _is_elementwise(op: OpOverload) -> bool:
+    return op.overloadpacket in _ELEMENTWISE or _is_foreach(op) or _is_pointwise(op)
+
+
+def _conflict(op: OpOverload, target: Use, operand: Use) -> Answer:
+    """Whether the write spoils an operand that it may overlap."""
     packet = op.overloadpacket
     written, read = target.alias.layout, operand.alias.layout
+    if operand.written:
+        return overlap.overlap(written, read)
     if packet in (aten.fill_, aten.index_fill_, aten.masked_fill_) and read.rank == 0:
-        return True  # The kernel takes the number out first.
-    if packet in _ELEMENTWISE or _is_foreach(op) or _is_pointwise(op):
-        return (
-            written.same_elements(read)
-            or overlap.order_matters(written, expanded(read, written.size), copying=packet is aten.copy_) is Answer.NO
-        )
+        return Answer.NO  # The kernel takes the number out first.
+    if _is_elementwise(op) and read.rank <= written.rank:
+        answer = overlap.order_matters(written, expanded(read, written.size), copying=packet is aten.copy_)
+        return Answer.NO if answer is Answer.UNKNOWN and _are_parallel(target.alias, operand.alias) else answer
     # An op that has an in-place form may as well be given its first argument as `out`.
     has_in_place = op.namespace == "aten" and hasattr(aten, f"{packet.__name__}_")
     first = operand.argument == effects.signature(op).names[0]
-    return first and (has_in_place or packet in _SAFE_IN_PLACE) and written.same_elements(read)
+    if first and (has_in_place or packet in _SAFE_IN_PLACE) and written.same_elements(read):
+        return Answer.NO
+    return overlap.overlap(written, read)
+
+
+def _are_parallel(a: Alias, b: Alias) -> bool:
+    """Whether they differ only in the indices that they select, so that they are equal or apart."""
+    paths = a.steps(), b.steps()
+    return not (a.repeats or b.repeats or a.storage.by_address or len(paths[0]) != len(paths[1])) and all(
+        x.key == y.key or (type(x) is Select and type(y) is Select and x.dim == y.dim) for x, y in zip(*paths)
+    )

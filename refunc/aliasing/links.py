@@ -9,9 +9,9 @@ from __future__ import annotations
 import collections
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch.fx import Node
@@ -20,7 +20,7 @@ from refunc import _torch
 from refunc._torch import OpOverload
 from refunc.errors import FakeRunError, Unsupported
 from refunc.ir.fakes import share_storage
-from refunc.ir.layout import Layout
+from refunc.ir.layout import Info, Layout
 from refunc.ir.nested import leaves
 from refunc.ir.scope import Placement, Scope
 from refunc.ir.value import Value, swapped
@@ -114,9 +114,9 @@ def _links(scope: Scope, node: Node, op: OpOverload | None) -> Link | Sequence[L
     if op is aten.detach.default and _is_only_handle(scope, node):
         return None
     if op in view_rules.RULES and node.args:
-        steps = _primitive_steps(op, scope.infos(node.args), scope.infos(node.kwargs), scope.info(node))
-        source: Any = node.args[0]
-        return View(source, steps) if isinstance(steps, tuple) else [View(source, each) for each in steps]
+        every = _steps_by_rule(op, scope.infos(node.args), scope.infos(node.kwargs), scope.info(node))
+        views = [View(node.all_input_nodes[0], steps) for steps in every]
+        return views[0] if isinstance(scope.info(node), Layout) else views
     arguments = tuple(each for each in node.all_input_nodes if leaves(scope.info(each), Layout))
     if op is not None and not _torch.is_composite(op):
         declared = any(result.alias_info for result in _torch.schema(op).returns)
@@ -135,23 +135,23 @@ def _links(scope: Scope, node: Node, op: OpOverload | None) -> Link | Sequence[L
 def _is_only_handle(scope: Scope, node: Node) -> bool:
     """Whether, from here on, only this node sees the storage of its argument, so that it counts as the owner."""
 
-    def op_is(test: Callable[[OpOverload], bool], each: Any) -> bool:
-        return (op := _torch.aten_op(getattr(each, "target", None))) is not None and test(op)
+    def returns_target(each: Node) -> bool:
+        op = _torch.aten_op(each.target)
+        return op is not None and effects.signature(op).writes_first and not effects.signature(op).metadata
 
-    def returns_target(op: OpOverload) -> bool:
-        return effects.signature(op).writes_first and not effects.signature(op).metadata
+    def is_new(each: Node) -> bool:
+        return (op := _torch.aten_op(each.target)) is not None and _never_aliases(op)
 
-    root: Any = node.args[0]
-    while op_is(returns_target, root):
+    root = node.args[0]
+    while isinstance(root, Node) and returns_target(root):
         root = root.args[0]
-    if not op_is(_never_aliases, root):
+    if not isinstance(root, Node) or not is_new(root):
         return False
     handles = [root]
     for user in (user for handle in handles for user in handle.users if user is not node):
-        writing = op_is(returns_target, user)
-        if scope.position[user] > scope.position[node] or not (writing or op_is(_never_aliases, user)):
+        if scope.position[user] > scope.position[node] or not (returns_target(user) or is_new(user)):
             return False
-        if writing and user.args[0] in handles:
+        if returns_target(user) and user.args[0] in handles:
             handles.append(user)
     return True
 
@@ -163,20 +163,17 @@ def _values_share(node: Node, arguments: tuple[Node, ...]) -> bool:
 
 def _write_links(node: Node, op: OpOverload) -> Link | Sequence[Link | None] | None:
     named = effects.by_name(op, node.args, node.kwargs)
-    results = [
-        View(named[name], same_object=True) if name and isinstance(named[name], Node) else None
-        for name in effects.signature(op).returns
-    ]
+    returned = (named.get(name or "") for name in effects.signature(op).returns)
+    results = [View(each, same_object=True) if isinstance(each, Node) else None for each in returned]
     return results[0] if len(results) == 1 else results or None
 
 
-def _primitive_steps(op: Any, args: Any, kwargs: Any, result: Any) -> tuple[Step, ...] | list[tuple[Step, ...]]:
-    parent = args[0]
-    if op not in view_rules.RULES:
-        start = parent.offset * parent.dtype.itemsize // result.dtype.itemsize
-        return (Anywhere(result.at(result.size, result.stride, result.offset - start), relative=True),)
-    steps = view_rules.RULES[op](parent, result, *args[1:], **kwargs)
-    return tuple(steps) if isinstance(result, Layout) else [tuple(each) for each in steps]
+def _steps_by_rule(
+    op: object, args: Sequence[Info], kwargs: Mapping[str, Info], result: Info
+) -> list[tuple[Step, ...]]:
+    """The steps to each result."""
+    steps = view_rules.RULES[op](args[0], result, *args[1:], **kwargs)
+    return [tuple(leaves(each, Step)) for each in ([steps] if isinstance(result, Layout) else steps)]
 
 
 def _recorded_links(scope: Scope, node: Node, arguments: tuple[Node, ...]) -> Link | Sequence[Link | None] | None:
@@ -184,7 +181,7 @@ def _recorded_links(scope: Scope, node: Node, arguments: tuple[Node, ...]) -> Li
     filled = dict(zip(recording.inputs, record.variable_sources(scope, node)))
     owners = collections.Counter(value.owner for value in leaves(recording.result, Value))
 
-    def link(value: Any) -> Link | None:
+    def link(value: object) -> Link | None:
         if not isinstance(value, Value) or not isinstance(value.info, Layout):
             return None
         if value.owner not in recording.inputs:
@@ -201,12 +198,14 @@ def _recorded_links(scope: Scope, node: Node, arguments: tuple[Node, ...]) -> Li
 def _steps_from_owner(value: Value) -> tuple[Step, ...]:
     steps: tuple[Step, ...] = ()
     while value.base is not None:
-        call, index = value.args if value.target is operator.getitem else (value, None)
+        call, index = (value.inputs[0], leaves(value.args, int)[0]) if value.target is operator.getitem else (value, 0)
         parent = next(each for each in call.inputs if each.owner is value.owner)
         if call.target in view_rules.RULES:
-            own = _primitive_steps(call.target, swapped(call.args, "info"), swapped(call.kwargs, "info"), call.info)
-            steps = (own if index is None else own[index]) + steps  # type: ignore[operator]
+            args, kwargs = swapped((call.args, call.kwargs), "info")
+            steps = _steps_by_rule(call.target, args, kwargs, call.info)[index] + steps
         else:
-            steps = _primitive_steps(None, [parent.info], {}, value.info) + steps  # type: ignore[operator]
+            own = value.layout
+            start = parent.layout.offset * parent.layout.dtype.itemsize // own.dtype.itemsize
+            steps = (Anywhere(own.at(own.size, own.stride, own.offset - start), relative=True), *steps)
         value = parent
     return steps

@@ -9,17 +9,19 @@ import networkx as nx
 import torch
 from torch.fx import Node
 
-from refunc.errors import InputError, Unsupported
+from refunc.errors import Unsupported
 from refunc.ir import overlap
 from refunc.ir.lattice import Answer
 from refunc.ir.layout import Layout
 from refunc.ir.scope import Scope, is_input
 from refunc.ir.sizes import Int, example, known
-from refunc.ops.step_search import steps_between
-from refunc.ops.steps import Anywhere, Detach, Step
+from refunc.ops.step_search import box, box_as_in_example, steps_between
+from refunc.ops.steps import Anywhere, Detach, Permute, Reshape, Select, Slice, Squeeze, Step
 
 aten = torch.ops.aten
 
+_PLAIN = (Select, Slice, Permute, Reshape)
+_MOST_PLAIN_STEPS = 8
 _ALLOCATE_GAPS = (aten.empty_strided.default, aten.new_empty_strided.default)
 
 
@@ -36,9 +38,16 @@ class Alias:
     index: int | None = None  # Which of that node's results,
     picker: Node | None = None  # and a getitem node that takes it out.
     source: Alias | None = None
+    depth: int = 0  # How many plain steps in a row lead to it.
     absolute: bool = False  # That node counts from the start of the storage.
     repeats: bool = False  # The path holds a step that cannot be undone.
     detached: Alias | None = None  # The last detach on the path.
+
+    @property
+    def above(self) -> Alias:
+        """The parent, for any alias but the base."""
+        assert self.parent is not None
+        return self.parent
 
     def path(self) -> Iterator[Alias]:
         """This alias, then each one above it."""
@@ -46,6 +55,10 @@ class Alias:
         while alias is not None:
             yield alias
             alias = alias.parent
+
+    def steps(self) -> list[Step]:
+        """From the base down, without those that only cut off gradients."""
+        return [each.step for each in self.path() if each.step and type(each.step) is not Detach][::-1]
 
 
 @dataclass(eq=False)
@@ -57,9 +70,11 @@ class Storage:
 
     base: Alias = field(init=False)
     roots: list[Alias] = field(default_factory=list)
-    written: dict[Alias, None] = field(default_factory=dict)  # The roots that some write reaches.
+    written: dict[Alias, Node] = field(default_factory=dict)  # The roots that a write may reach, and the last one.
     writes: int = 0
     viewed: bool = False
+    by_address: bool = False  # Some alias is given by its place in memory, so the roots' strides matter.
+    stepped: bool = False  # Some alias is a step away that needs a fixed rank.
     doubt: str | None = None  # Why it may have aliases that the plan does not know.
 
     @property
@@ -67,111 +82,154 @@ class Storage:
         return is_input(self.roots[0].node)
 
     @property
-    def key(self) -> tuple[Node | None, int | None]:
-        return self.roots[0].node, self.roots[0].index
-
-
-class StaleValues(InputError):
-    """torch 2.13 gives an inactive dropout the strides of a copy, and all later values follow from that."""
-
-    def __init__(self) -> None:
-        super().__init__("a view's meta['val'] does not fit the strides of its argument. Trace the graph again.")
-
-
-class NeedsFlatBase(Exception):
-    """Planning must start again, with a flat base of this length under the storage."""
-
-    def __init__(self, storage: Storage, length: Int) -> None:
-        self.key, self.length = storage.key, length
+    def owner(self) -> Node:
+        """The node that gives the first root."""
+        node = self.roots[0].node
+        assert node is not None
+        return node
 
 
 Root = tuple[Node, int | None, Layout]
 
 
 class Storages:
-    def __init__(self, scope: Scope, flat_lengths: dict[tuple[Node | None, int | None], Int]) -> None:
+    """The storages of one region."""
+
+    def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self._flat_lengths = flat_lengths
         self.all: list[Storage] = []
 
     def create(self, roots: Sequence[Root]) -> list[Alias]:
         """An alias for each of some tensors that lie in one allocation."""
         if len(roots) == 1:
             return self._storage(roots).roots
-        made = (root for group in _overlapping_groups(roots) for root in self._storage(group).roots)
+        made = (root for group in self._overlapping_groups(roots) for root in self._storage(group).roots)
         by_origin = {(root.node, root.index): root for root in made}
         return [by_origin[node, index] for node, index, _ in roots]
+
+    def _from_caller(self, roots: Sequence[Root]) -> bool:
+        """Whether only the example tells how they alias."""
+        return is_input(roots[0][0]) and not self._scope.is_subgraph
+
+    def _overlapping_groups(self, roots: Sequence[Root]) -> list[list[Root]]:
+        """Tensors that share an allocation but no element, like packed weights, are independent."""
+        graph: nx.Graph[int] = nx.empty_graph(len(roots))
+        sampled = self._from_caller(roots)
+        graph.add_edges_from(overlap.neighbours([layout.example if sampled else layout for _, _, layout in roots]))
+        return [[roots[index] for index in sorted(group)] for group in nx.connected_components(graph)]
 
     def _storage(self, roots: Sequence[Root]) -> Storage:
         storage = Storage()
         self.all.append(storage)
         storage.roots = [Alias(storage, layout, node=node, index=index) for node, index, layout in roots]
-        storage.base = first = storage.roots[0]
+        storage.base = largest = storage.roots[0]
         if len(roots) > 1:
-            storage.base = max(storage.roots, key=lambda root: example(root.layout.numel) * root.layout.dtype.itemsize)
-        if storage.key in self._flat_lengths:
-            storage.base = Alias(storage, first.layout.fresh([self._flat_lengths[storage.key]]))
+            storage.base = largest = max(storage.roots, key=_example_bytes)
         for root in storage.roots:
-            if root is not storage.base:
+            if root is largest:
+                continue
+            alike = root.layout.dtype == largest.layout.dtype and root.layout.bits == largest.layout.bits
+            box = box_as_in_example(largest.layout, root.layout) if alike and self._from_caller(roots) else None
+            if box is None:
                 root.parent = self.place(storage, root.layout, None)
+            else:  # It is the same part of the larger input at every size, which the result checks.
+                root.layout, root.parent = box.layout, self._follow(largest, box.steps)
         return storage
 
-    def extend(self, alias: Alias, steps: Iterable[Step], *, growing: bool = False) -> Alias:
-        """A new alias, `steps` away from `alias`."""
+    def extend(self, alias: Alias, steps: Iterable[Step], *, growing: bool = False) -> Alias | None:
+        """A new alias, `steps` away from `alias`. None if its strides do not allow them."""
         start = alias
         for step in steps:
             layout = step.layout(self._scope, alias.layout)
             if layout is None:
-                raise StaleValues
+                return None
             if isinstance(step, Anywhere):
-                alias = self.place(alias.storage, layout, alias.detached, growing=growing)
+                _check_reach(alias.storage, layout, growing)
+                alias = self.place(alias.storage, layout, alias.detached)
                 alias = Alias(alias.storage, layout, alias, detached=alias.detached, absolute=True)
-            else:
-                if type(step) is Detach and alias.repeats and not overlap.may_overlap_itself(layout):
-                    alias = self.place(alias.storage, layout, alias.detached)  # Writes must pass this very step.
-                repeats = alias.repeats or not step.invertible
-                alias = Alias(alias.storage, layout, alias, step, repeats=repeats, detached=alias.detached)
-                if type(step) is Detach:
-                    alias.detached = alias
+                alias.storage.by_address = True
+                continue
+            if type(step) is Detach and alias.repeats and not overlap.may_overlap_itself(layout):
+                alias = self.place(alias.storage, layout, alias.detached)  # Writes must pass this very step.
+            alias = _stepped(alias, step, layout)
+            if alias.depth > _MOST_PLAIN_STEPS and not alias.repeats:
+                alias = self._shortened(alias)
         alias.storage.viewed = True
-        if alias is start:
-            return Alias(alias.storage, alias.layout, alias, repeats=alias.repeats, detached=alias.detached)
+        return _stepped(alias, None, alias.layout) if alias is start else alias
+
+    def _shortened(self, alias: Alias) -> Alias:
+        """A write costs one scatter for each step, so a long chain of slices becomes one."""
+        top = next(each for each in alias.path() if not each.depth)
+        steps = box(top.layout, alias.layout)
+        if steps is None or len(steps) >= alias.depth:
+            alias.depth = 0
+            return alias
+        return _stepped(self._follow(top, steps), None, alias.layout)
+
+    def _follow(self, alias: Alias, steps: Iterable[Step]) -> Alias:
+        """As `extend`, for steps that were found from the layouts, and so fit."""
+        alias.storage.viewed = True
+        for step in steps:
+            layout = step.layout(self._scope, alias.layout)
+            assert layout is not None
+            alias = _stepped(alias, step, layout)
         return alias
 
-    def place(self, storage: Storage, layout: Layout, detached: Alias | None, *, growing: bool = False) -> Alias:
+    def place(self, storage: Storage, layout: Layout, detached: Alias | None) -> Alias:
         """The alias with this layout, reached from the base by steps that can all be undone."""
-        parts = [root.layout for root in storage.roots]
-        uninitialized = growing or getattr(storage.roots[0].node, "target", None) in _ALLOCATE_GAPS
-        if (storage.external or not uninitialized) and overlap.within(layout, parts) is Answer.NO:
-            raise Unsupported(
-                f"It reaches storage outside `{storage.roots[0].node}`, which the graph cannot see as a tensor. "
-                "Pass in the whole tensor, and take the slice inside the graph."
-            )
         if detached and not detached.repeats:
             steps = steps_between(self._scope, detached.layout, layout)
             if steps is not None:
-                return self.extend(detached, steps)
+                return self._follow(detached, steps)
         steps = steps_between(self._scope, storage.base.layout, layout)
         if steps is None:
-            length = _length_of([storage.base.layout, *parts, layout], parts[0].dtype)
-            if storage.key in self._flat_lengths and example(length) <= example(self._flat_lengths[storage.key]):
-                raise Unsupported("Its elements do not line up with those of its base. Write to a clone.")
-            raise NeedsFlatBase(storage, length)
-        return self.extend(storage.base, [Detach(), *steps] if detached else steps)
+            self._put_flat_base_under(storage, layout)
+            steps = self._steps_from_flat(storage.base, layout)
+        return self._follow(storage.base, [Detach(), *steps] if detached else steps)
+
+    def _put_flat_base_under(self, storage: Storage, layout: Layout) -> None:
+        old, first = storage.base, storage.roots[0].layout
+        length = _length_of([old.layout, *(root.layout for root in storage.roots), layout], first.dtype)
+        storage.base = Alias(storage, first.fresh([length]))
+        old.parent = self._follow(storage.base, self._steps_from_flat(storage.base, old.layout))
+
+    def _steps_from_flat(self, flat: Alias, layout: Layout) -> list[Step]:
+        steps = steps_between(self._scope, flat.layout, layout)
+        if steps is None:
+            raise Unsupported("Its elements do not line up with those of its base. Write to a clone.")
+        return steps
+
+
+def _stepped(parent: Alias, step: Step | None, layout: Layout) -> Alias:
+    alias = Alias(parent.storage, layout, parent, step, repeats=parent.repeats, detached=parent.detached)
+    if step is None:
+        alias.depth = parent.depth
+    elif type(step) is Detach:
+        alias.detached = alias
+    elif type(step) is not Squeeze:
+        alias.depth = parent.depth + 1 if type(step) in _PLAIN else 0
+        alias.repeats |= not step.invertible
+        alias.storage.stepped = True
+    return alias
+
+
+def _check_reach(storage: Storage, layout: Layout, growing: bool) -> None:
+    uninitialized = not storage.external and (growing or storage.owner.target in _ALLOCATE_GAPS)
+    if not uninitialized and overlap.within(layout, [root.layout for root in storage.roots]) is Answer.NO:
+        raise Unsupported(
+            f"It reaches storage outside `{storage.owner}`, which the graph cannot see as a tensor. "
+            "Pass in the whole tensor, and take the slice inside the graph."
+        )
+
+
+def _example_bytes(root: Alias) -> int:
+    return example(root.layout.numel) * root.layout.dtype.itemsize
 
 
 def _length_of(layouts: Sequence[Layout], dtype: torch.dtype) -> Int:
     """How many elements of `dtype` hold all these layouts."""
-    length = 0
+    length: Int = 0
     for each in layouts:
         end = -(-(each.offset + each.span) * each.dtype.itemsize // dtype.itemsize)
         length = end if known(end >= length) else torch.sym_max(length, end)
     return length
-
-
-def _overlapping_groups(roots: Sequence[Root]) -> list[list[Root]]:
-    """Tensors that share an allocation but no element, like packed weights, are independent."""
-    graph: nx.Graph = nx.Graph()
-    graph.add_nodes_from(range(len(roots)))
-    graph.add_edges_from(overlap.neighbours([layout.example for _, _, layout in roots]))
-    return [[roots[index] for index in sorted(group)] for group in nx.connected_components(graph)]

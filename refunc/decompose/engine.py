@@ -8,14 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from refunc.aliasing.storage import StaleValues
 from refunc.decompose.apply import decompose
 from refunc.decompose.builder import Builder, Finish
 from refunc.decompose.expand import expand
 from refunc.decompose.policy import Policy
 from refunc.ir.commit import Renamed, composed
 from refunc.ir.scope import Scope
-from refunc.ops.propagate import refresh_values
 from refunc.removal.exits import CopyBack, Discarded, Exit
 from refunc.removal.sweep import Report, remove_writes
 
@@ -28,12 +26,8 @@ class Engine:
         """Edit the graph, without generating code. A refusal may come after some edits."""
         renamed = expand(self.builder, scope, copies_back=isinstance(exit, CopyBack))
         watched = [(renamed or {}).get(name, name) for name in watched]
-        try:
-            report = remove_writes(scope.renewed(), exit, watched=watched)
-        except StaleValues:
-            with scope.fakes.quietly():
-                refresh_values(scope.renewed())
-            report = remove_writes(scope.renewed(), exit, watched=watched)
+        keep = None if isinstance(exit, Discarded) else self.policy.keep
+        report = remove_writes(scope.renewed(), exit, watched, keep)
         renamed = composed(renamed, report.renamed)
         return Report(
             composed(renamed, decompose(self.builder, scope.renewed(), loose_outputs=loose_outputs)), report.returned

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import concurrent.futures
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from torch.export import ExportedProgram
@@ -23,23 +26,26 @@ Graph = TypeVar("Graph", GraphModule, ExportedProgram)
 
 def module_of(graph: object) -> GraphModule:
     if isinstance(graph, ExportedProgram):
-        return graph.graph_module
+        graph = graph.graph_module
     if not isinstance(graph, GraphModule):
         hint = " Export or trace it first, for one with refunc.export." if callable(graph) else ""
         raise InputError(f"expected a torch.fx.GraphModule or an ExportedProgram; got {type(graph).__name__}.{hint}")
     if not graph.graph.find_nodes(op="output"):
         raise InputError("the graph has no output node")
+    subgraphs.check_nesting(graph)
     return graph
 
 
 class Workspace:
-    def __init__(self, graph: Any, example_inputs: Any = None, mode: Mode = DEFAULT_MODE) -> None:
+    def __init__(
+        self, graph: GraphModule | ExportedProgram, example_inputs: object = None, mode: Mode = DEFAULT_MODE
+    ) -> None:
         self.original = graph
         self.program = graph if isinstance(graph, ExportedProgram) else None
         self.module = copy_module(module_of(graph))
         if self.program is not None:
-            self._given = exported_program.user_examples(graph, self.module, example_inputs)
-            self._examples = exported_program.state_examples(graph, self.module) | self._given
+            self._given = exported_program.user_examples(self.program, self.module, example_inputs)
+            self._examples = exported_program.state_examples(self.program, self.module) | self._given
         else:
             self._given = {} if example_inputs is None else examples.bind_inputs(self.module, example_inputs)
             self._examples = self._given
@@ -87,11 +93,14 @@ class Workspace:
                 return built
             vars(self.program).update(vars(built))
             return self.program
-        if inplace:
-            take_over(self.original, self.module)
-        result = self.original if inplace else self.module
-        recompile_all(result)
-        return result
+        if not inplace:
+            return self.compiled()
+        uninterrupted(self._take_over)
+        return self.original
+
+    def _take_over(self) -> None:
+        take_over(module_of(self.original), self.module)
+        recompile_all(module_of(self.original))
 
 
 def _drop_unused_subgraphs(module: GraphModule, original: GraphModule) -> None:
@@ -100,3 +109,22 @@ def _drop_unused_subgraphs(module: GraphModule, original: GraphModule) -> None:
     children = _torch.child_modules(module)
     for name in ran - {node.target for node in module.graph.find_nodes(op="get_attr")}:
         children.pop(str(name), None)
+
+
+@contextlib.contextmanager
+def working() -> Iterator[None]:
+    """For the whole of any work on a caller's graph. Threads take turns, as copies of a graph share its fake mode."""
+    with _torch.compile_lock(), _torch.isolated():
+        collecting = gc.isenabled()
+        try:
+            gc.disable()  # Most of what the stage allocates lives until it ends, and full collections walk all of it.
+            yield
+        finally:
+            if collecting:
+                gc.enable()
+
+
+def uninterrupted(edit: Callable[[], object]) -> None:
+    """Ctrl-C reaches only the main thread, so an edit in another one is never left half done."""
+    with concurrent.futures.ThreadPoolExecutor(1) as worker:
+        worker.submit(edit).result()

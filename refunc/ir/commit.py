@@ -14,9 +14,10 @@ from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves, mapped
 from refunc.ir.value import Arguments, Keywords, Value, swapped
 
+REASON = "refunc_reason"  # In the meta of a new node that only moves data: why it is there.
 # These describe a node's own value or op. The rest of `meta` is provenance.
 _NOT_PROVENANCE = frozenset(
-    {"val", "example_value", "tensor_meta", "unbacked_bindings", "original_aten", "eager_input_vals", "spec"}
+    {"val", "example_value", "tensor_meta", "unbacked_bindings", "original_aten", "eager_input_vals", "spec", REASON}
 )
 
 
@@ -108,6 +109,8 @@ def _describe(draft: Draft, value: Value, node: Node) -> None:
                 node.meta[key] = copy.copy(entry) if type(entry) in (dict, list) else entry
     if not isinstance(value.info, torch.nn.Module):
         node.meta["val"] = _fake_value(draft, value, node)
+    if value.reason:
+        node.meta[REASON] = value.reason
     if value.bindings:
         node.meta["unbacked_bindings"] = value.bindings
 

@@ -118,11 +118,11 @@ class Draft:
         self.claimed.add(node)
         return value
 
-    def item(self, results: Value, index: int, via: Node | None = None) -> Value:
+    def item(self, results: Value, index: int | str, via: Node | None = None) -> Value:
         """One result of a call that has several, through the getitem node `via` if it is free."""
         key = operator.getitem, results, index
         if key not in self.memo:
-            info = results.parts[index]
+            info = results.info[str(index)] if isinstance(results.info, dict) else results.parts[int(index)]
             if via is not None and via.args[0] is results.node and via not in self.reused:
                 value = self.unchanged(via)
             elif via is not None and via not in self.claimed and results.anchor < self.scope.position[via]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from refunc.errors import FakeRunError, Unsupported
+from refunc.errors import FakeRunError
 from refunc.ir.draft import Draft
 from refunc.ir.layout import Layout, described, layout
 from refunc.ir.nested import leaves
@@ -19,6 +19,11 @@ from refunc.ir.value import Argument, Target, Value
 
 aten = torch.ops.aten
 _CHANNELS_LAST = {4: (torch.channels_last, (0, 2, 3, 1)), 5: (torch.channels_last_3d, (0, 2, 3, 4, 1))}
+
+
+# Why a copy is made.
+STRIDES = "a reader depends on eager's strides"
+ROOM = "a broadcast value has no room for the write"
 
 
 def view_layout(scope: Scope, op: Target, parent: Layout, *args: Argument) -> Layout | None:
@@ -43,11 +48,7 @@ def view(draft: Draft, op: Target, value: Value, *args: Argument, like: Layout |
         result = None if source.unsure else view_layout(draft.scope, op, source.layout, *args)
         if result is not None:
             return draft.call(op, (source, *args), {}, result, source)
-    source = copy(draft, value, value.layout.contiguous)  # Only its offset can still be in the way.
-    try:
-        return draft.infer(op, source, *args)
-    except FakeRunError as error:
-        raise Unsupported(f"A view of it cannot be rebuilt ({error}). Write to a clone.") from error
+    return draft.infer(op, copy(draft, value, value.layout.contiguous), *args)  # Only its offset was in the way.
 
 
 def reshape(draft: Draft, value: Value, size: Sequence[Int], like: Layout | None = None) -> Value:
@@ -95,6 +96,10 @@ def cast(draft: Draft, value: Value, like: Layout) -> Value:
     info = value.layout
     if info.dtype == like.dtype and info.device == like.device:
         return value
+    if (
+        info.neg and not info.dtype.is_floating_point and like.dtype.is_floating_point
+    ):  # Eager negates after the cast, which gives a zero a sign.
+        return draft.infer(aten.neg.default, cast(draft, draft.infer(aten._neg_view.default, value), like))
     options: dict[str, Argument] = {"dtype": like.dtype}
     if info.device != like.device:
         options["device"] = like.device
@@ -105,12 +110,18 @@ def cast(draft: Draft, value: Value, like: Layout) -> Value:
     return result
 
 
-def copy(draft: Draft, value: Value, wanted: Layout) -> Value:
+def copy(draft: Draft, value: Value, wanted: Layout, reason: str = STRIDES) -> Value:
     """A fresh copy of the value, with the strides of the dense layout `wanted`."""
     info = value.layout
     wanted = layout(wanted.size, wanted.stride, 0, info.dtype, info.device)
+
+    def clone(result: Layout, **options: Argument) -> Value:
+        made = draft.call(aten.clone.default, (value,), options, result)
+        made.reason = reason
+        return made
+
     if info.is_dense and info.stride is wanted.stride and not value.unsure:
-        return draft.call(aten.clone.default, (value,), {}, wanted)
+        return clone(wanted)
     formats = [(torch.contiguous_format, wanted.contiguous)]
     if wanted.rank in _CHANNELS_LAST:
         name, order = _CHANNELS_LAST[wanted.rank]
@@ -119,9 +130,9 @@ def copy(draft: Draft, value: Value, wanted: Layout) -> Value:
     formats.sort(key=lambda each: not same_shape(each[1].stride, wanted.stride))
     for name, result in formats:
         if result.same_strides(wanted):
-            return draft.call(aten.clone.default, (value,), {"memory_format": name}, result)
+            return clone(result, memory_format=name)
     ordered = permute(draft, value, wanted.order)
-    return permute(draft, copy(draft, ordered, ordered.layout.contiguous), inverse_order(wanted.order))
+    return permute(draft, copy(draft, ordered, ordered.layout.contiguous, reason), inverse_order(wanted.order))
 
 
 def has_strides(value: Value, wanted: Layout) -> bool:
@@ -129,19 +140,32 @@ def has_strides(value: Value, wanted: Layout) -> bool:
     return info.bits == wanted.bits and info.same_strides(wanted) and not (value.unsure and info.long_dims)
 
 
-def restride(draft: Draft, value: Value, wanted: Layout) -> Value:
+def restride(draft: Draft, value: Value, wanted: Layout, reason: str = STRIDES) -> Value:
     """The value with the strides of the dense layout `wanted`, copied only if they differ."""
     if has_strides(value, wanted):
         return value
     if wanted.conj or wanted.neg:
         flip = aten._conj.default if wanted.conj else aten._neg_view.default
         plain = layout(wanted.size, wanted.stride, 0, wanted.dtype, wanted.device, False, wanted.conj and wanted.neg)
-        return draft.infer(flip, restride(draft, draft.infer(flip, value), plain))
+        return draft.infer(flip, restride(draft, draft.infer(flip, value), plain, reason))
     key = restride, value, wanted.dense
     if key not in draft.memo:
         with draft.after(value.anchor):
-            draft.memo[key] = copy(draft, value, wanted)
+            draft.memo[key] = copy(draft, value, wanted, reason)
     return draft.memo[key]
+
+
+def as_pairs(draft: Draft, value: Value) -> Value:
+    """A complex value as real ones, with a last dimension of 2."""
+    return draft.infer(
+        aten.view_as_real.default, restride(draft, value, value.layout.dense) if value.layout.conj else value
+    )
+
+
+def as_complex(draft: Draft, pairs: Value) -> Value:
+    if pairs.unsure:
+        pairs = copy(draft, pairs, pairs.layout.contiguous)
+    return view(draft, aten.view_as_complex.default, pairs)
 
 
 def detach(draft: Draft, value: Value) -> Value:
@@ -153,6 +177,8 @@ def untracked(draft: Draft, old: Value, new: Value) -> Value:
     new = detach(draft, new) if new.grad else new
     if not old.grad:
         return new
+    if old.layout.dtype.is_complex:  # Complex arithmetic loses the sign of a zero.
+        return as_complex(draft, untracked(draft, as_pairs(draft, old), as_pairs(draft, new)))
     zero = draft.infer(aten.sub.Tensor, detach(draft, old), old)
     # Subtracting +0 keeps every bit of `new`; nan_to_num covers the infinities in `old`.
     return draft.infer(aten.sub.Tensor, new, draft.infer(aten.nan_to_num.default, zero))

@@ -158,7 +158,9 @@ class Layout:
 
 
 # What a node or a call gives, with a Layout in place of each tensor. A module is a subgraph.
-Info: TypeAlias = "Layout | Symbolic | int | float | complex | torch.nn.Module | Sequence[Info] | None"
+Info: TypeAlias = (
+    "Layout | Symbolic | int | float | complex | torch.nn.Module | Sequence[Info] | dict[str, Info] | None"
+)
 
 _shared = functools.lru_cache(maxsize=1 << 14)(Layout)
 

@@ -59,3 +59,8 @@ def simplified(n: Int) -> Int:
 
 def same_shape(a: Sequence[Int], b: Sequence[Int]) -> bool:
     return a is b or (len(a) == len(b) and all(map(same, a, b)))
+
+
+def may_be_one(n: Int) -> bool:
+    """Whether a dynamic size can be 1 at a call, though torch has traced the graph as if it could not."""
+    return not isinstance(n, int) and not known(n != 1)

@@ -37,6 +37,14 @@ def compute(draft: Draft, op: OpOverload, named: Named) -> Form:
     return _rule_for(op)(draft, op, named)
 
 
+def has_form(op: OpOverload) -> bool:
+    return _rule_for(op) is not _refuse
+
+
+def no_form(op: OpOverload) -> Unsupported:
+    return Unsupported(f"{op} has no functional form. Give a decomposition for it in the table.")
+
+
 @functools.cache
 def _rule_for(op: OpOverload) -> Rule:
     spec = effects.signature(op)
@@ -62,7 +70,7 @@ def _by_writing_twin(draft: Draft, op: OpOverload, named: Named) -> Form:
 
 
 def _refuse(draft: Draft, op: OpOverload, named: Named) -> Form:
-    raise Unsupported(f"{op} has no functional form. Give a decomposition for it in the table.")
+    raise no_form(op)
 
 
 def needs_expansion(op: OpOverload) -> bool:
@@ -98,7 +106,7 @@ def _copied(draft: Draft, target: Value, source: Argument) -> Value:
     if type(source) is not Value or not source.is_tensor:
         return _filled(draft, target, source)
     if source.layout.opaque is not None:
-        raise Unsupported("Its source is not a dense tensor. Convert it with to_dense() first.")
+        source = draft.call(aten._to_dense.default, (source,), {}, source.layout.fresh(source.layout.size))
     if source.layout.rank > target.layout.rank:
         source = emit.reshape(draft, source, source.layout.size[source.layout.rank - target.layout.rank :])
     return emit.broadcast(draft, emit.cast(draft, source, target.layout), target.layout.size)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -15,7 +16,7 @@ from refunc.ir import overlap
 from refunc.ir.lattice import Answer
 from refunc.ir.layout import Layout
 from refunc.ir.scope import Scope
-from refunc.ir.sizes import same, same_shape
+from refunc.ir.sizes import example, known, same, same_shape
 from refunc.ops import view_rules
 from refunc.ops.steps import Reinterpret, Reshape, Select, Step, Strided
 
@@ -30,8 +31,8 @@ def steps_between(scope: Scope, base: Layout, target: Layout) -> list[Step] | No
         return _retyped(scope, base, target)
     if target.empty:
         return [*_flattening(base), Strided(target.size, target.stride, 0)] if base.is_dense else None
-    if (box := _box(base, target)) is not None:
-        return box
+    if (steps := box(base, target)) is not None:
+        return steps
     if not base.is_dense or overlap.within(target, [base]) is Answer.NO:
         return None
     flatten = _flattening(base)
@@ -79,41 +80,54 @@ def _flips(layout: Layout) -> list[Step]:
     return [Reinterpret(op) for op, on in zip((aten._conj.default, aten._neg_view.default), layout.bits) if on]
 
 
-def _box(base: Layout, target: Layout) -> list[Step] | None:
-    """Slice each dimension of `base`, then reorder what is left."""
-    if not (base.static and target.static):
-        return _reordering(base, target)
-    if overlap.may_overlap_itself(base) or overlap.may_overlap_itself(target):
+def box(base: Layout, target: Layout) -> list[Step] | None:
+    """Slices, a permute and a reshape that lead to `target` at every size."""
+    found = box_as_in_example(base, target)
+    if found is not None and found.inside and found.layout.same_elements(target):
+        return found.steps
+    return _reordering(base, target)
+
+
+class Box(NamedTuple):
+    steps: list[Step]
+    layout: Layout  # What they give, at any size.
+    inside: bool  # Whether it is proved to stay within the base.
+
+
+def box_as_in_example(base: Layout, target: Layout) -> Box | None:
+    """Slice each dimension of `base` where the example does, then reorder what is left."""
+    if overlap.may_overlap_itself(base.example) or overlap.may_overlap_itself(target.example):
         return None
-    outer_first = [dim for dim in base.order if dim in base.long_dims]
-    running: dict[int, int] = {}  # For a dimension of base, the one of target that runs along it.
+    outer_first = {dim: example(base.stride[dim]) for dim in base.order if dim in base.long_dims}
+    running: dict[int, tuple[int, int]] = {}  # For a dimension of base, the one of target along it, and its step.
     for dim in target.long_dims:
-        along = next((d for d in outer_first if target.stride[dim] >= base.stride[d]), None)
-        if along is None or along in running or target.stride[dim] % base.stride[along]:
+        along = next((d for d, stride in outer_first.items() if 0 < stride <= example(target.stride[dim])), None)
+        if along is None or along in running or example(target.stride[dim]) % outer_first[along]:
             return None
-        running[along] = dim
-    starts, rest = {}, target.offset - base.offset
-    for dim in outer_first:
-        starts[dim], rest = divmod(rest, base.stride[dim])
-    if rest:
-        return None
+        running[along] = dim, example(target.stride[dim]) // outer_first[along]
+    starts, rest = {}, example(target.offset - base.offset)
+    for dim, stride in outer_first.items():
+        starts[dim], rest = divmod(rest, stride or 1)
     steps: list[Step] = []
-    size, stride = list(base.size), list(base.stride)
+    size, strides, own_strides, inside = list(base.size), list(base.stride), list(target.stride), True
     for dim in sorted(outer_first, reverse=True):
-        length, step = 1, 1
-        if dim in running:
-            length, step = target.size[running[dim]], target.stride[running[dim]] // base.stride[dim]
-        last = starts[dim] + (length - 1) * step
-        if starts[dim] < 0 or last >= base.size[dim]:
+        own, step = running.get(dim, (None, 1))
+        length = 1 if own is None else target.size[own]
+        end = starts[dim] + (length - 1) * step + 1
+        if rest or starts[dim] < 0 or example(end) > example(base.size[dim]):
             return None
-        if dim in running:
-            steps += view_rules.slicing(base, dim, starts[dim], last + 1, step, length)
-            size[dim], stride[dim] = length, stride[dim] * step
-        else:
+        inside = inside and known(end <= base.size[dim])
+        if own is None:
             steps.append(Select(dim, starts[dim]))
-            del size[dim], stride[dim]
-    reordering = _reordering(base.at(size, stride, target.offset), target)
-    return None if reordering is None else steps + reordering
+            del size[dim], strides[dim]
+        else:
+            steps += view_rules.slicing(base, dim, starts[dim], end, step, length)
+            size[dim] = length
+            strides[dim] = own_strides[own] = strides[dim] * step
+    offset = base.offset + sum(start * base.stride[dim] for dim, start in starts.items())
+    reached = target.at(target.size, own_strides, offset)
+    reordering = None if rest else _reordering(base.at(size, strides, offset), reached)
+    return None if reordering is None else Box(steps + reordering, reached, inside)
 
 
 def _reordering(base: Layout, target: Layout) -> list[Step] | None:
@@ -141,15 +155,15 @@ def _regrouped(scope: Scope, flat: Layout, target: Layout) -> list[Step] | None:
     if not (flat.static and target.static) or overlap.may_overlap_itself(target):
         return None
     dims = [dim for dim in target.order if dim in target.long_dims]
-    strides = [target.stride[dim] for dim in dims] + [1]
+    strides = [example(target.stride[dim]) for dim in dims] + [1]
     if not dims or any(outer % inner for outer, inner in itertools.pairwise(strides)):
-        return _box(flat, target)
+        return box(flat, target)
     length = target.size[dims[0]] * strides[0]
-    start = min(target.offset - flat.offset, flat.numel - length)
+    start = min(example(target.offset - flat.offset), example(flat.numel - length))
     if start < 0:
-        return _box(flat, target)
+        return box(flat, target)
     size = [target.size[dims[0]], *(outer // inner for outer, inner in itertools.pairwise(strides) if outer > inner)]
     steps = [*view_rules.slicing(flat, 0, start, start + length, 1, length), Reshape(tuple(size))]
     grouped = follow(scope, flat, steps)
-    box = _box(grouped, target) if grouped else None
-    return _box(flat, target) or (None if box is None else steps + box)
+    inner = box(grouped, target) if grouped else None
+    return box(flat, target) or (None if inner is None else steps + inner)

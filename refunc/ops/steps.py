@@ -63,7 +63,14 @@ class Step:
 
 def _scatter(draft: Draft, op: Target, parent: Value, updated: Value, *args: Argument) -> Value:
     if 0 in parent.layout.example.stride:  # A broadcast value has no room for distinct elements.
-        parent = emit.restride(draft, parent, parent.layout.contiguous)
+        parent = emit.restride(draft, parent, parent.layout.contiguous, emit.ROOM)
+    if parent.layout.dtype.is_complex and (parent.grad or updated.grad):  # No scatter has a complex derivative.
+        pairs = emit.as_pairs(draft, updated)
+        if op is aten.diagonal_scatter.default:  # A diagonal is the last dimension.
+            pairs = emit.permute(
+                draft, pairs, [*range(updated.layout.rank - 1), updated.layout.rank, updated.layout.rank - 1]
+            )
+        return emit.as_complex(draft, _scatter(draft, op, emit.as_pairs(draft, parent), pairs, *args))
     result = draft.infer(op, parent, updated, *args) if any(parent.layout.bits) else None
     result = result or draft.call(op, (parent, updated, *args), {}, parent.layout)
     result.unsure, result.reason = parent.unsure, PUTS_BACK
@@ -174,6 +181,19 @@ class Reshape(Step):
 
 
 @dataclass(frozen=True, eq=False)
+class Squeeze(Reshape):
+    """It also drops each of `dims` whose dynamic size is 1 at the call, so its result has no fixed rank."""
+
+    dims: tuple[int, ...]
+
+    def apply(self, draft: Draft, parent: Value) -> Value:
+        return draft.infer(aten.squeeze.dims, parent, list(self.dims))
+
+    def scatter(self, draft: Draft, parent: Value, updated: Value) -> Value:
+        return emit.view(draft, aten.view.default, updated, list(parent.layout.size))
+
+
+@dataclass(frozen=True, eq=False)
 class Detach(Step):
     """Each detached tensor has a history of its own, so no two of these steps are equal."""
 
@@ -278,7 +298,9 @@ class Strided(Step):
         for length, stride in zip(self.size, self.stride):
             offsets = draft.infer(aten.mul.Tensor, arange(0, length, length=length), stride)
             index = draft.infer(aten.add.Tensor, emit.reshape(draft, index, [*index.layout.size, 1]), offsets)
-        return draft.infer(aten.index_put.default, parent, [index], updated)
+        result = draft.infer(aten.index_put.default, parent, [index], updated)
+        result.reason = PUTS_BACK
+        return result
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,12 +9,13 @@ import torch
 
 from refunc import _torch
 from refunc._torch import OpOverload
+from refunc.errors import FakeRunError
 from refunc.ir import emit
 from refunc.ir.draft import Draft
 from refunc.ir.layout import Layout
-from refunc.ir.nested import leaves
-from refunc.ir.sizes import same_shape
-from refunc.ir.value import Argument, Value
+from refunc.ir.nested import leaves, mapped
+from refunc.ir.sizes import depends_on_data, example, same_shape
+from refunc.ir.value import Argument, Arguments, Keywords, Value
 from refunc.ops import effects
 
 aten = torch.ops.aten
@@ -101,7 +102,12 @@ def by_twin(draft: Draft, op: OpOverload, named: Named) -> Form:
     args, kwargs = twin_arguments(twin, named)
     if spec.outs and type(target) is Value:
         kwargs |= _options_of_out(draft, twin, args, kwargs, target.layout)
-    call = draft.infer(twin.op, *args, **kwargs)
+    try:
+        call = draft.infer(twin.op, *args, **kwargs)
+    except FakeRunError:
+        if spec.outs or spec.returns != spec.written or type(target) is not Value:
+            raise
+        return _shaped_as_target(draft, twin.op, args, kwargs, spec.written[0], target.layout)
     call.live = effects.is_random(op)
     # The twin returns the op's results, then the written arguments that are not among them.
     slots = [*spec.returns, *(name for name in spec.written if name not in spec.returns)]
@@ -110,6 +116,23 @@ def by_twin(draft: Draft, op: OpOverload, named: Named) -> Form:
     for name, value in written.items():
         _flag_doubtful_strides(op, twin.op, call, value, named[name])
     return Form(written, [None if name else value for name, value in zip(spec.returns, values)])
+
+
+def _shaped_as_target(
+    draft: Draft, twin: OpOverload, args: Arguments, kwargs: Keywords, name: str, target: Layout
+) -> Form:
+    """Some fake kernels fail on numbers that depend on the data. A sample gives the dtype, and the shape is known."""
+
+    def sampled(leaf: object) -> object:
+        info = leaf.info if isinstance(leaf, Value) else leaf
+        if isinstance(info, Layout):
+            return info.fresh([2 if depends_on_data(n) else example(n) for n in info.size])
+        return 1 if isinstance(info, torch.SymInt) else 1.0 if isinstance(info, torch.SymFloat) else info
+
+    dtype = draft.fakes.infer(twin, *mapped(sampled, (args, kwargs))).result.dtype
+    call = draft.call(twin, args, kwargs, target.fresh(target.size, dtype))
+    call.live, call.unsure = effects.is_random(twin), True
+    return Form({name: call}, [None])
 
 
 def unpacked(draft: Draft, value: Value) -> Value | list[Value]:

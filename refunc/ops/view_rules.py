@@ -10,8 +10,21 @@ import torch
 
 from refunc._torch import OpOverload
 from refunc.ir.layout import Layout
-from refunc.ir.sizes import Int, known, same, same_shape, simplified
-from refunc.ops.steps import Anywhere, Detach, Diagonal, Permute, Reinterpret, Repeating, Reshape, Select, Slice, Step
+from refunc.ir.nested import leaves
+from refunc.ir.sizes import Int, known, may_be_one, same, same_shape, simplified
+from refunc.ops.steps import (
+    Anywhere,
+    Detach,
+    Diagonal,
+    Permute,
+    Reinterpret,
+    Repeating,
+    Reshape,
+    Select,
+    Slice,
+    Squeeze,
+    Step,
+)
 
 aten = torch.ops.aten
 
@@ -30,7 +43,7 @@ def _steps_of(*ops: OpOverload) -> Callable[[_R], _R]:
     return register
 
 
-@_steps_of(aten.alias.default, aten.lift_fresh.default)
+@_steps_of(aten.alias.default, aten.lift.default, aten.lift_fresh.default)
 def _alias(parent: Layout, result: Layout) -> list[Step]:
     return []
 
@@ -42,11 +55,26 @@ def _detach(parent: Layout, result: Layout) -> list[Step]:
 
 @_steps_of(
     aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default,
-    aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default,
-    aten.squeeze_.default, aten.squeeze_.dim, aten.squeeze_.dims, aten.unsqueeze_.default,
+    aten.unsqueeze.default, aten.unsqueeze_.default,
 )  # fmt: skip
 def reshaping(parent: Layout, result: Layout, *_: object, **__: object) -> list[Step]:
     return [] if same_shape(parent.size, result.size) else [Reshape(result.size)]
+
+
+SQUEEZES = (
+    aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims,
+    aten.squeeze_.default, aten.squeeze_.dim, aten.squeeze_.dims,
+)  # fmt: skip
+
+
+def squeezed_dims(parent: Layout, dim: int | Sequence[int] | None = None) -> tuple[int, ...]:
+    return tuple(range(parent.rank) if dim is None else (d % parent.rank for d in leaves(dim, int) if parent.rank))
+
+
+@_steps_of(*SQUEEZES)
+def _squeeze(parent: Layout, result: Layout, dim: int | Sequence[int] | None = None) -> list[Step]:
+    dims = squeezed_dims(parent, dim)
+    return [Squeeze(result.size, dims)] if any(may_be_one(parent.size[d]) for d in dims) else reshaping(parent, result)
 
 
 @_steps_of(aten.permute.default)
@@ -109,7 +137,7 @@ def _unbind(parent: Layout, results: list[Layout], dim: int = 0) -> list[list[St
 
 @_steps_of(aten.diagonal.default)
 def _diagonal(parent: Layout, result: Layout, offset: int = 0, dim1: int = 0, dim2: int = 1) -> list[Step]:
-    return [Diagonal(aten.diagonal.default, (offset, dim1, dim2))]
+    return [Diagonal(aten.diagonal.default, (offset, dim1 % parent.rank, dim2 % parent.rank))]
 
 
 @_steps_of(aten.expand.default)

@@ -7,74 +7,60 @@ get eager's strides, and share storage just where eager's do.
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch.fx import Node
 
 from refunc.aliasing.regions import aliases_of
 from refunc.aliasing.storage import Alias, Storage
-from refunc.errors import Unsupported, refusal
-from refunc.ir import emit, overlap
+from refunc.ir import emit
 from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves, mapped
-from refunc.ir.value import Value
+from refunc.ir.value import Arguments, Value
 from refunc.removal.contents import Contents
 from refunc.removal.environment import Environment
-from refunc.removal.exits import AsMutations, AsResults, CopyBack, Discarded, Exit
+from refunc.removal.exits import AsMutations, AsResults, CopyBack, Exit
+from refunc.removal.plan import Binding
 
 aten = torch.ops.aten
+_APART = "an output must not share storage with an input or another output"
 
 
-def finish(env: Environment, operands: dict[Node, Any], exit: Exit) -> list[Node]:
+def finish(env: Environment, operands: dict[Node, Binding], exit: Exit) -> list[Node]:
     """Draft the end of the graph. Returns the inputs whose new values were added to the outputs."""
-    if not isinstance(exit, Discarded):
-        for node, write in env.plan.reshaped_inputs.items():
-            raise refusal(
-                write,
-                f"It changes the shape, strides or storage of the input `{node.name}`, which a functional graph "
-                "cannot do for its caller. Use the out-of-place view, or pass a tensor of the final shape.",
-            )
     output = env.scope.graph.output_node()
     env.draft.at(output)
-    written = {root.node: root for storage in env.plan.storages if storage.external for root in storage.written}
-    boundary = _Boundary(env, operands, copy_back=isinstance(exit, CopyBack))
+    written = sorted(env.plan.written_inputs, key=env.scope.position.__getitem__)
+    boundary = _Boundary(env, operands, exit)
     if isinstance(exit, CopyBack):
-        results = boundary.outputs(output.args)
-        copies = boundary.copy_back(list(written.values()))
-        results = mapped(lambda leaf: copies.get(leaf, leaf) if type(leaf) is Value else leaf, results)
-        env.draft.rewire(output, results, {})
+        args = boundary.outputs(output.args)
+        copies = boundary.copy_back([env.plan.written_inputs[node] for node in written])
+        env.draft.rewire(output, mapped(lambda leaf: copies.get(leaf, leaf) if type(leaf) is Value else leaf, args), {})
         return []
-    if isinstance(exit, Discarded) and any(node.op == "get_attr" for node in written):
-        raise Unsupported("It writes to a tensor from outside, which would be state of its own. Write to a clone.")
     returned = list(exit.inputs) if isinstance(exit, AsResults) else []
     if isinstance(exit, AsMutations):
-        returned = sorted(written.keys() - exit.declared, key=env.scope.position.__getitem__)
-    dropped = exit.dropped if isinstance(exit, AsResults) else ()
-    results = output.args[0]
-    if isinstance(results, list | tuple):
-        results = [each for index, each in enumerate(results) if index not in dropped]
-    results = boundary.outputs(results)
-    finals = [
-        boundary.final_value(node, isinstance(exit, AsMutations) and node in exit.parameters) for node in returned
-    ]
-    if finals and not isinstance(results, list):
-        results = [] if 0 in dropped else [results]
-    env.draft.rewire(output, ((*results, *finals) if isinstance(results, list) else results,), {})
+        returned = [node for node in written if node not in exit.declared]
+    given = output.args[0]
+    results = list(given) if isinstance(given, list | tuple) else [given]
+    if isinstance(exit, AsResults):
+        results = [each for index, each in enumerate(results) if index not in exit.dropped]
+    values = (*boundary.outputs(results), *map(boundary.final_value, returned))
+    single = not isinstance(given, list | tuple) and len(results) == len(values) == 1
+    env.draft.rewire(output, (values[0] if single else values,), {})
     return returned
 
 
 class _Boundary:
-    def __init__(self, env: Environment, operands: dict[Node, Any], copy_back: bool) -> None:
+    def __init__(self, env: Environment, operands: dict[Node, Binding], exit: Exit) -> None:
         self.env, self.draft, self.operands = env, env.draft, operands
-        self.copying_back = copy_back
+        self.exit = exit
         self.owners: dict[Hashable, object] = dict.fromkeys(each.allocation for each in env.scope.inputs.values())
         self.bases: dict[Storage, Value] = {}
         self.roots = {root.node: root for s in env.plan.storages if s.external for root in s.roots}
         self.counts: collections.Counter[Storage] = collections.Counter()
 
-    def outputs(self, results: Any) -> Any:
+    def outputs(self, results: Sequence[object]) -> Arguments:
         nodes = list(dict.fromkeys(leaves(results, Node)))
         changed = [node for node in nodes if not self.env.untouched(self.operands.get(node))]
         aliases = dict.fromkeys(leaves([self.operands[node] for node in changed], Alias))
@@ -89,7 +75,7 @@ class _Boundary:
         storage = alias.storage
         with self.draft.after(self.draft.now, contents.last_write):
             own_history = alias.detached is not None and self.env.scope.grad_inputs and contents.read(alias).grad
-            if storage.external and (self.copying_back or not storage.written) and not own_history:
+            if storage.external and (isinstance(self.exit, CopyBack) or not storage.written) and not own_history:
                 # A view of the input itself sees the write-back, and aliases the input as eager's does.
                 roots = [each for each in alias.path() if each in storage.roots]
                 if roots:
@@ -104,20 +90,25 @@ class _Boundary:
         """The value, or a copy if it lies in an input or in an output that eager keeps apart from it."""
         if all(self.owners.setdefault(each, owner) is owner for each in self.env.allocations_of(value)):
             return value
-        copied = emit.copy(self.draft, value, layout.dense)
+        copied = emit.copy(self.draft, value, layout.dense, _APART)
         return emit.restride(self.draft, copied, layout if layout.is_dense else layout.dense)
 
-    def final_value(self, node: Node, is_parameter: bool) -> Value:
+    def final_value(self, node: Node) -> Value:
         """A node of its own with the input's last contents."""
         root = self.roots.get(node)
-        layout = self.env.scope.info(node)
+        layout = self.env.scope.layout(node)
         if root is None or root.storage not in self.env.followed:
-            return emit.copy(self.draft, self.draft.existing(node), layout.dense)
+            return emit.copy(self.draft, self.draft.existing(node), layout.dense, _APART)
         contents = self.env.followed[root.storage]
-        self._check_writable(root, contents)
+        is_parameter = isinstance(self.exit, AsMutations) and node in self.exit.parameters
         with self.draft.after(self.draft.now, contents.last_write):
             value = contents.without_gradient(root) if is_parameter else contents.read(root)
-            value = emit.restride(self.draft, value, layout.dense)
+            if not (
+                isinstance(self.exit, AsMutations)
+                and value.layout.same_strides(layout.dense)
+                and not any(value.layout.bits)
+            ):
+                value = emit.restride(self.draft, value, layout.dense)
             return self._owned(value, root.storage if len(root.storage.roots) == 1 else root, layout.dense)
 
     def copy_back(self, roots: list[Alias]) -> dict[Value, Value]:
@@ -128,13 +119,14 @@ class _Boundary:
             if base is not root and base.node is not None:
                 continue  # Copying the base covers it.
             contents = self.env.followed[root.storage]
-            self._check_writable(root, contents)
             with self.draft.after(self.draft.now, contents.last_write):
                 target = self.env.root_value(root)
-                value = contents.read(root) if contents.tracked else contents.without_gradient(root)
+                value = contents.read(root) if contents.history.tracked else contents.without_gradient(root)
                 if not self.env.written_inputs.isdisjoint(self.env.allocations_of(value)):
-                    value = emit.copy(self.draft, value, value.layout.dense)
-                if target.grad and not contents.tracked:
+                    value = emit.copy(
+                        self.draft, value, value.layout.dense, "its source is an input that is written back too"
+                    )
+                if target.grad and not contents.history.tracked:
                     target = emit.detach(self.draft, target)
                     value = emit.detach(self.draft, value) if value.grad else value
             drafted.append((contents, target, value))
@@ -142,11 +134,5 @@ class _Boundary:
         for contents, target, value in drafted:
             self.draft.origin = contents.last_write
             copies[target] = self.draft.call(aten.copy_.default, (target, value), {}, target.layout, target)
-            copies[target].live = True
+            copies[target].live, copies[target].reason = True, "hands the new value back to the caller's tensor"
         return copies
-
-    @staticmethod
-    def _check_writable(root: Alias, contents: Contents) -> None:
-        if contents.last_write is not None and overlap.may_overlap_itself(root.layout):
-            reason = f"It writes to `{root.node}`, whose elements overlap, so no copy can update it."
-            raise refusal(contents.last_write, f"{reason} Pass in the tensor before it is expanded.")

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Container, Sequence
-from typing import Any
+from collections.abc import Container, Hashable, Sequence
 
 from torch.fx import Node
 
@@ -12,10 +11,12 @@ from refunc._torch import map_nodes
 from refunc.aliasing.storage import Alias, Storage
 from refunc.ir import emit
 from refunc.ir.draft import Draft
+from refunc.ir.layout import Info
 from refunc.ir.nested import mapped
 from refunc.ir.sizes import same
 from refunc.ir.value import Value
 from refunc.ops.steps import Slice, Step
+from refunc.removal.gradients import History
 from refunc.removal.pending import Cell
 
 Values = dict[Alias, Value]
@@ -27,19 +28,16 @@ class Contents:
         self.initial = initial
         self.root = Cell(initial)
         self.last_write: Node | None = None
-        self.tracked = False  # Whether autograd has seen a write.
-        self._history: Value | None = None  # The base before some writes that autograd has not seen.
-        self._untracked: Value | None = None  # The base after them, without a gradient.
-        self._forked: Alias | None = None  # A detached alias whose pending edits carry a gradient.
+        self.history = History(draft, self.root)
         self._cells: dict[Alias, Cell] = {storage.base: self.root}
         self._known: Values = {}  # Valid until the next write.
         self._templates: Values = {storage.base: initial}
-        self._views: dict[tuple[Any, Value], Value] = {}
+        self._views: dict[tuple[Hashable, Value], Value] = {}
 
     def read(self, alias: Alias) -> Value:
         """The cheapest value with the alias's contents. Its strides may be other than eager's."""
-        if self._history is not None:
-            self._restore_gradient()
+        if self.history.restore(self.last_write):
+            self._known = {}
         if alias is self.storage.base:
             return self.root.settle(self.draft)
         top, chain = self._climb(alias, self._known)
@@ -114,32 +112,24 @@ class Contents:
 
     def write(self, alias: Alias, value: Value, node: Node | None, *, tracked: bool = True) -> None:
         if tracked:
-            if self._history is not None:
-                self._restore_gradient()
-            self.tracked, self._untracked = True, None
-        elif self._history is None:
-            before = self.root.settle(self.draft)
-            self._history = before if before.grad else None
-            self._untracked = None
-        if self._forked and alias.detached is not self._forked:
-            self.root.settle(self.draft)  # This hands the detached tensor its history before it is overwritten.
-        self._forked = alias.detached if value.grad or alias.detached is self._forked else None
+            self.history.restore(self.last_write)
+        self.history.note_write(alias, value, tracked=tracked)
         top, chain = self._climb(alias, ())
         cell = self._cells[top]
         values = {top: cell.value}
         last = next((each for each in reversed(chain) if each.step is not None), None)
         for each in chain:
             if each.step is not None:
-                cell = self._open(cell, each, values, value if each is last else None)
+                cell = self._open(cell, each, each.step, values, value if each is last else None)
             self._cells[each], values[each] = cell, cell.value
         cell.clear()
         cell.value, cell.write = value, node
         self.last_write = node
         self._known = {}
 
-    def _open(self, cell: Cell, alias: Alias, values: Values, replacement: Value | None) -> Cell:
+    def _open(self, cell: Cell, alias: Alias, taken: Step, values: Values, replacement: Value | None) -> Cell:
         """The edit for an alias, started if need be."""
-        inner, step = cell.enter(alias.step)  # type: ignore[arg-type]
+        inner, step = cell.enter(taken)
         if step is None:
             return inner
         if replacement is not None:
@@ -149,7 +139,7 @@ class Contents:
             values.clear()
         if replacement is not None or inner is not cell:
             return inner.add(step, replacement or self._step(step, inner.value), self.storage.writes > 1)
-        values[alias.parent] = cell.value  # type: ignore[index]
+        values[alias.above] = cell.value
         return cell.add(step, self._view(alias, values, rewire=True), self.storage.writes > 1)
 
     def assume(self, alias: Alias, value: Value) -> None:
@@ -158,23 +148,15 @@ class Contents:
 
     def without_gradient(self, alias: Alias) -> Value:
         """The contents, sparing the nodes that carry a gradient past writes under no_grad."""
-        if self._history is not None:
-            return self.view_of(self.root.settle(self.draft), alias)
-        return self.read(alias) if self._untracked is None else self.view_of(self._untracked, alias)
-
-    def _restore_gradient(self) -> None:
-        if self._history is not None and self.draft.scope.modes.after(self.draft.now).grad:
-            self._untracked = self.root.settle(self.draft)
-            with self.draft.after(self.draft.now, self.last_write):
-                self.root.value = emit.untracked(self.draft, self._history, self._untracked)
-            self._history, self._known = None, {}
+        base = self.history.without_gradient()
+        return self.read(alias) if base is None else self.view_of(base, alias)
 
     def _climb(self, alias: Alias, known: Container[Alias], *, cells: bool = True) -> tuple[Alias, list[Alias]]:
         """The nearest alias above that has a value or an edit, and the aliases from there down."""
         chain = []
         while alias not in known and not (cells and alias in self._cells and self._cells[alias].live):
             chain.append(alias)
-            alias = alias.parent  # type: ignore[assignment]
+            alias = alias.above
         return alias, chain[::-1]
 
     def _descend(self, top: Alias, chain: Sequence[Alias], values: Values, *, rewire: bool = True) -> Value:
@@ -184,9 +166,9 @@ class Contents:
         return value
 
     def _view(self, alias: Alias, values: Values, rewire: bool) -> Value:
-        parent = values[alias.parent]  # type: ignore[index]
-        source = values.get(alias.source)  # type: ignore[arg-type]
-        value = source and self._own_node(alias, source, rewire)
+        parent = values[alias.above]
+        source = values.get(alias.source) if alias.source else None
+        value = self._own_node(alias, source, rewire) if source else None
         if value is None:
             return parent if alias.step is None else self._step(alias.step, parent)
         if alias.step is not None and alias.source is alias.parent:
@@ -230,7 +212,7 @@ class Contents:
         result = self._views[node, source]
         return result if alias.index is None else draft.item(result, alias.index, alias.picker)
 
-    def _layout_over(self, alias: Alias, source: Value) -> Any:
+    def _layout_over(self, alias: Alias, source: Value) -> Info:
         """What the alias's node gives for a source that lies elsewhere in its storage than the traced one."""
         assert alias.node is not None and alias.source is not None
         traced = alias.source.layout

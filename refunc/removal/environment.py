@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence, Set
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch.fx import Node
@@ -12,14 +12,18 @@ from refunc.aliasing.regions import aliases_of
 from refunc.aliasing.storage import Alias, Storage
 from refunc.ir import emit
 from refunc.ir.draft import Draft, get_attr
-from refunc.ir.nested import leaves, mapped
 from refunc.ir.scope import Scope
-from refunc.ir.value import Value
-from refunc.ops import subgraphs
+from refunc.ir.value import Keywords, Value
+from refunc.removal import gradients
 from refunc.removal.contents import Contents
-from refunc.removal.plan import Plan, Result, Visit
+from refunc.removal.plan import Binding, Plan, Result
 
 aten = torch.ops.aten
+
+
+Held: TypeAlias = "Value | list[Held] | None"
+Reading: TypeAlias = Callable[[Contents, Alias], Value]
+_T = TypeVar("_T")
 
 
 class Environment:
@@ -28,12 +32,11 @@ class Environment:
         self.draft = Draft(scope)
         self.draft.spare |= plan.views
         self.draft.aliased = plan.aliases
-        self.draft.needs_grad = _nodes_needing_grad(scope, plan)
+        self.draft.needs_grad = gradients.nodes_needing_grad(scope, plan)
         self.followed: dict[Storage, Contents] = {}  # Until its first write, a storage is left as it is.
-        self.results: dict[Node, list[Any]] = {}
-        self.written_inputs = {
-            scope.inputs[root.node].allocation for s in plan.storages if s.external for root in s.written if root.node
-        }
+        self.results: dict[Node, Sequence[Value | None]] = {}
+        self.written_inputs = {scope.inputs[node].allocation for node in plan.written_inputs}
+        self.kept: Set[Hashable] = frozenset()  # Allocations that are still written in place.
 
     def contents(self, storage: Storage) -> Contents:
         if storage not in self.followed:
@@ -46,13 +49,13 @@ class Environment:
         if base.node is not None:
             self.followed[storage] = Contents(self.draft, storage, values[storage.roots.index(base)])
             return
-        options = {"dtype": base.layout.dtype, "device": base.layout.device}
+        options: Keywords = {"dtype": base.layout.dtype, "device": base.layout.device}
         flat = self.draft.call(aten.full.default, (list(base.layout.size), 0), options, base.layout)
         contents = self.followed[storage] = Contents(self.draft, storage, flat)
         for root, value in zip(storage.roots, values):
             if not root.layout.empty:
                 contents.write(root, value, self.draft.origin)
-        contents.tracked = False
+        contents.history.tracked = False
 
     def root_value(self, root: Alias) -> Value:
         node, draft = root.node, self.draft
@@ -64,28 +67,28 @@ class Environment:
             return draft.fetch(str(node.target), root.layout)
         return draft.existing(node)
 
-    def untouched(self, binding: Any) -> bool:
+    def untouched(self, binding: Binding) -> bool:
         if type(binding) is Alias:
             return binding.storage not in self.followed
-        return not any(
-            type(each) is Result or each.storage in self.followed for each in leaves(binding, (Alias, Result))
-        )
+        return all(map(self.untouched, binding)) if isinstance(binding, list) else binding is None
 
-    def value(self, node: Node, binding: Any, how: Any = Contents.read) -> Any:
+    def value(self, node: Node, binding: Binding, how: Reading = Contents.read) -> Held:
         """What the argument `node` holds now, where `how` reads one alias from its contents."""
         if type(binding) is Alias and binding.storage in self.followed:
             return how(self.followed[binding.storage], binding)
         if binding is None or self.untouched(binding):
             return self.draft.unchanged(node)
 
-        def element(each: Any) -> Any:
-            if type(each) is Result:
+        def element(each: Binding) -> Held:
+            if isinstance(each, Result):
                 return self.results[each.write][each.index]
-            return each and how(self.contents(each.storage), each)
+            if isinstance(each, Alias):
+                return how(self.contents(each.storage), each)
+            return None if each is None else list(map(element, each))
 
-        return mapped(element, binding)
+        return element(binding)
 
-    def allocations_of(self, value: Value) -> set[Hashable]:
+    def allocations_of(self, value: Value) -> Set[Hashable]:
         """The allocations that a value may lie in."""
         owner = value.owner
         while owner.base is not None:
@@ -98,44 +101,12 @@ class Environment:
             }
         return {owner}
 
-    def safe_to_save(self, value: Any) -> Any:
+    def safe_to_save(self, value: _T) -> _T | Value:
         """A copy, if backward may need the value and the write-back to an input would spoil it."""
-        if type(value) is not Value or self.written_inputs.isdisjoint(self.allocations_of(value)):
+        if (
+            not isinstance(value, Value)
+            or not value.is_tensor
+            or self.written_inputs.isdisjoint(self.allocations_of(value))
+        ):
             return value
-        return emit.copy(self.draft, value, value.layout.dense)
-
-
-def _nodes_needing_grad(scope: Scope, plan: Plan) -> set[Node]:
-    """Every node that a gradient may flow into, erring on the side of too many."""
-    writes = {visit.node: visit for visit in plan.visits if visit.writes}
-    nodes: set[Any] = set(scope.grad_inputs)
-    if not nodes and scope.initial_mode.grad and any(_is_hidden_from_autograd(scope, each) for each in writes.values()):
-        nodes = set(scope.graph.find_nodes(op="placeholder"))  # Such a write is there for gradients' sake.
-    if not nodes:
-        return nodes
-    storages: set[Storage] = set()
-    for node in scope.position:
-        if node.target is aten.detach.default or not subgraphs.tracks_grad(scope, node):
-            viewed = aliases_of(scope).sources(node) if node.target is not aten.detach.default else ()
-            reached = node in plan.aliases and not nodes.isdisjoint(viewed)
-        else:
-            reached = any(
-                each in nodes
-                or (storages and any(a.storage in storages for a in leaves(plan.aliases.get(each), Alias)))
-                for each in node.all_input_nodes
-            )
-        if reached:
-            nodes.add(node)
-            if node in writes:
-                storages.update(alias.storage for alias in writes[node].targets.values())
-    return nodes
-
-
-def _is_hidden_from_autograd(scope: Scope, write: Visit) -> bool:
-    """Whether it changes an intermediate tensor through a detach, or under no_grad."""
-    for alias in write.targets.values():
-        if alias.detached or scope.modes.switches or subgraphs.name_of(write.node):
-            unseen = alias.detached or not subgraphs.tracks_grad(scope, write.node)
-            if unseen and not alias.storage.external:
-                return True
-    return False
+        return emit.copy(self.draft, value, value.layout.dense, "backward needs it, and the input is written later")

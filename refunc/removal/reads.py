@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 from torch.fx import Node
-from torch.fx.node import map_arg
 
+from refunc import _torch
 from refunc.aliasing import stride_readers
 from refunc.aliasing.storage import Alias
 from refunc.ir import emit
-from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope
 from refunc.ir.sizes import same_shape
 from refunc.ir.value import Value
 from refunc.removal.contents import Contents
-from refunc.removal.environment import Environment
-from refunc.removal.plan import Visit
+from refunc.removal.environment import Environment, Held, Reading
+from refunc.removal.plan import Binding, Visit
 
 
 def read(env: Environment, visit: Visit) -> None:
@@ -32,13 +30,13 @@ def read(env: Environment, visit: Visit) -> None:
         for each, value in values.items():
             if type(value) is Value and value.node is not each and value.layout.is_dense:
                 values[each] = env.safe_to_save(value)
-    draft.rewire(node, *map_arg((node.args, node.kwargs), lambda each: values.get(each, each)))
+    draft.rewire(node, *_torch.map_nodes((node.args, node.kwargs), lambda each: values.get(each, each)))
     for alias in leaves(visit.results, Alias):
         if alias.node is node and alias.parent is not None and alias.storage in env.followed:
             _keep_view(env, visit, alias, values)
 
 
-def _keep_view(env: Environment, visit: Visit, alias: Alias, arguments: dict[Node, Any]) -> None:
+def _keep_view(env: Environment, visit: Visit, alias: Alias, arguments: dict[Node, Held]) -> None:
     """A view that stays where it is holds the right contents until the next write."""
     storage = alias.storage
     viewed = [arguments[each] for each, bound in visit.operands.items() if getattr(bound, "storage", None) is storage]
@@ -46,14 +44,14 @@ def _keep_view(env: Environment, visit: Visit, alias: Alias, arguments: dict[Nod
         value = env.draft.existing(visit.node)
         if alias.index is not None:
             value = env.draft.item(value, alias.index, alias.picker)
-        value.base = viewed[0].owner
+        value.base = leaves(viewed, Value)[0].owner
         env.followed[storage].assume(alias, value)
 
 
-def _arguments(env: Environment, visit: Visit) -> dict[Node, Any]:
+def _arguments(env: Environment, visit: Visit) -> dict[Node, Held]:
     node, packet = visit.node, stride_readers.packet_of(visit.node)
 
-    def each_by(how: Any) -> dict[Node, Any]:
+    def each_by(how: Reading) -> dict[Node, Held]:
         return {each: env.value(each, bound, how) for each, bound in visit.operands.items()}
 
     if packet in stride_readers.STORAGE_READERS:
@@ -67,18 +65,19 @@ def _arguments(env: Environment, visit: Visit) -> dict[Node, Any]:
     return values if not changed or _tolerates(env.scope, node, changed) else each_by(_read_for_kernel)
 
 
-def _tolerates(scope: Scope, node: Node, changed: dict[Node, Any]) -> bool:
-    if any(type(value) is not Value for value in changed.values()):
+def _tolerates(scope: Scope, node: Node, changed: dict[Node, Held]) -> bool:
+    values = {each: value for each, value in changed.items() if type(value) is Value}
+    if len(values) < len(changed):
         return False
-    options = {each: stride_readers.candidates(value.info, value.unsure) for each, value in changed.items()}
+    options = {each: stride_readers.candidates(value.layout, value.unsure) for each, value in values.items()}
     turns = range(max(map(len, options.values())))
     return all(stride_readers.tolerates(scope, node, {n: o[i % len(o)] for n, o in options.items()}) for i in turns)
 
 
-def _fits(value: Any, binding: Any) -> bool:
-    if type(binding) is not Alias:
+def _fits(value: Held, binding: Binding) -> bool:
+    if type(binding) is not Alias or type(value) is not Value:
         return all(map(_fits, leaves(value, Value), leaves(binding, Alias))) if isinstance(value, list) else True
-    info: Layout = value.info
+    info = value.layout
     wanted = binding.layout
     return not value.unsure and (
         info is wanted or (info.bits == wanted.bits and same_shape(info.stride, wanted.stride))

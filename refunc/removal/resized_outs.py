@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 from torch.fx import Node
 
 from refunc._torch import OpOverload
 from refunc.aliasing import stride_readers
-from refunc.aliasing.storage import Alias
 from refunc.errors import FakeRunError, Unsupported
 from refunc.ir.draft import Draft
 from refunc.ir.layout import Layout
@@ -32,13 +30,13 @@ def copies_result_in(node: Node) -> bool:
     return _aten_name(node) in _ALWAYS_CONTIGUOUS or _aten_name(node).startswith("fft_")
 
 
-def resized_outs(draft: Draft, node: Node, op: OpOverload, operands: Mapping[Node, Any]) -> dict[Node, Layout]:
+def resized_outs(draft: Draft, node: Node, op: OpOverload, operands: Mapping[Node, Layout]) -> dict[Node, Layout]:
     """The `out` arguments that the call resizes. Its twin is asked, as some fake kernels do not resize."""
 
-    def current(leaf: Any) -> Any:
+    def current(leaf: object) -> object:
         if not isinstance(leaf, Node):
             return leaf
-        return Value(operands[leaf].layout, draft.start) if type(operands.get(leaf)) is Alias else draft.existing(leaf)
+        return Value(operands[leaf], draft.start) if leaf in operands else draft.existing(leaf)
 
     spec = effects.signature(op)
     if op.namespace != "aten":
@@ -55,7 +53,7 @@ def resized_outs(draft: Draft, node: Node, op: OpOverload, operands: Mapping[Nod
     resized = {}
     for name in spec.outs:
         for target, value in zip(leaves(named[name], Node), leaves(written[name], Value)):
-            old, new = operands[target].layout, value.info
+            old, new = operands[target], value.layout
             # A size that depends on the data keeps the symbol that the rest of the graph knows it by.
             size = traced.get(name, new).size
             if not same_shape(old.size, size) and not (spec.hidden and new.empty):

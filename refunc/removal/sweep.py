@@ -1,24 +1,34 @@
-"""Removing the writes from one graph: a forward sweep over the plan, drafted and then committed."""
+"""Removing the writes from one graph.
+
+`plan_removal` decides everything and edits nothing: it follows the aliases of each region, refuses what
+cannot be done, and sweeps forward to draft the calls. `commit` then obeys the draft, and cannot refuse.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, NoReturn
 
 from torch.fx import Node
 
-from refunc.aliasing import scan, subgraph_links
-from refunc.aliasing.regions import aliases_of, find_regions
+from refunc.aliasing import assumptions, scan, subclasses, subgraph_links
+from refunc.aliasing.regions import Region, aliases_of, find_regions
 from refunc.aliasing.storage import Alias
-from refunc.errors import Unsupported, refusal
-from refunc.ir.commit import Renamed, commit
+from refunc.errors import FakeRunError, InputError, Unsupported, refusal
+from refunc.ir.commit import Renamed, commit, composed
+from refunc.ir.draft import Draft
+from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope
+from refunc.ir.value import Value
 from refunc.ops import subgraphs
-from refunc.removal import boundary
+from refunc.ops.propagate import refresh_values
+from refunc.ops.selection import Selector
+from refunc.removal import boundary, checks, control_flow, gradients, kept
 from refunc.removal.contents import Contents
 from refunc.removal.environment import Environment
-from refunc.removal.exits import AsResults, CopyBack, Exit
-from refunc.removal.plan import make_plan
+from refunc.removal.exits import AsResults, CopyBack, Discarded, Exit, InPlace, check_inputs
+from refunc.removal.plan import Binding, make_plan
 from refunc.removal.reads import read
 from refunc.removal.writes import write
 
@@ -28,53 +38,113 @@ class Report(NamedTuple):
     returned: Sequence[Node] = ()  # The inputs whose new values were added to the outputs.
 
 
-def remove_writes(scope: Scope, exit: Exit, found: scan.Suspects | None = None, watched: Sequence[str] = ()) -> Report:
-    """Rewrite the graph and its subgraphs, without generating code.
+class Removal(NamedTuple):
+    draft: Draft
+    returned: Sequence[Node]
 
-    A refusal leaves the graph as it was, unless a subgraph has been rewritten by then.
-    `watched` names nodes whose value must stay in the graph under some name.
+
+def remove_writes(scope: Scope, exit: Exit, watched: Sequence[str] = (), keep: Selector | None = None) -> Report:
+    """Rewrite a private copy of a graph and its subgraphs, without generating code.
+
+    `watched` names nodes whose value must stay in the graph under some name. `keep` selects writes that stay.
     """
-    found = found or scan.suspects(scope.module)
-    writes, changed = list(found.writes), False
-    for node in filter(scan.inner_writes, found.higher_order):
-        if subgraph_links.written_operands(aliases_of(scope), node):
-            writes.append(node)
-            continue
+    rewrite = functools.partial(remove_writes, keep=keep)
+    renamed: Renamed = None
+    pinned: list[Region] = []
+    if keep is not None:
+        renamed = _rewrite_pinned(scope, exit, keep)
+        scope = scope.renewed()
+        pinned = kept.pinned_regions(scope, _writes_of(scope), keep, inputs_too=isinstance(exit, InPlace))
+    staying = {node for region in pinned for node in region.writes}
+    found = scan.suspects(scope.module)
+    writers, bodies = control_flow.sort_out(scope, [n for n in found.higher_order if n not in staying], rewrite)
+    writes = [node for node in found.writes if node not in staying] + writers
+    if _is_finished(scope, exit, writes):
+        if not bodies:
+            return Report(renamed)
+        removal = Removal(Draft(scope), ())
+    else:
+        plan = functools.partial(
+            plan_removal, exit=exit, writes=writes, watched=watched, rewrite=rewrite, pinned=pinned
+        )
+        removal = plan(scope) or plan(_refreshed(scope)) or _stale()
+    removal.draft.replaced_attributes |= bodies
+    return Report(composed(renamed, commit(removal.draft)), removal.returned)
+
+
+def _refreshed(scope: Scope) -> Scope:
+    with scope.fakes.quietly():
+        refresh_values(scope.renewed())
+    return scope.renewed()
+
+
+def _stale() -> NoReturn:
+    raise InputError("a view's meta['val'] does not fit the strides of its argument. Trace the graph again.")
+
+
+def _writes_of(scope: Scope) -> list[Node]:
+    found = scan.suspects(scope.module)
+    return found.writes + [node for node in found.higher_order if aliases_of(scope).written(node)]
+
+
+def _is_finished(scope: Scope, exit: Exit, writes: Sequence[Node]) -> bool:
+    if isinstance(exit, CopyBack):
+        return set(writes) <= set(scan.write_backs(scope.module))
+    return not writes and not (isinstance(exit, AsResults) and (exit.inputs or exit.dropped))
+
+
+def _rewrite_pinned(scope: Scope, exit: Exit, keep: Selector) -> Renamed:
+    regions = kept.pinned_regions(scope, _writes_of(scope), keep, inputs_too=isinstance(exit, InPlace))
+    draft = kept.draft_copies(scope, regions, keep)
+    changed = False
+    for node in (each for region in regions for each in region.writes if subgraphs.name_of(each)):
         for reference in subgraphs.flow_of(node).bodies:
             inner = subgraph_links.inner_scope(aliases_of(scope), node, subgraphs.body_of(reference))
-            changed |= remove_writes(inner, AsResults()).renamed is not None
-    if isinstance(exit, CopyBack):
-        finished = len(writes) == len(scan.write_backs(scope.module))
-    else:
-        finished = not writes and not (isinstance(exit, AsResults) and (exit.inputs or exit.dropped))
-    if finished:
-        return Report({} if changed else None)
-    env = Environment(scope, make_plan(scope, find_regions(scope, writes)))
-    operands = _sweep(env, set(watched))
+            changed |= remove_writes(inner, InPlace(), keep=keep).renamed is not None
+    return commit(draft) if draft.replaced or changed else None
+
+
+def plan_removal(
+    scope: Scope,
+    exit: Exit,
+    writes: Sequence[Node],
+    watched: Sequence[str] = (),
+    rewrite: control_flow.Rewrite = remove_writes,
+    pinned: Sequence[Region] = (),
+) -> Removal | None:
+    """None if the graph's fake values are out of date."""
+    regions = find_regions(scope, writes)
+    subclasses.check(scope, regions)
+    plan = make_plan(scope, regions)
+    if plan is None:
+        return None
+    check_inputs(plan, exit)
+    env = Environment(scope, plan)
+    gradients.check_detached(scope, plan, env.draft.needs_grad)
+    env.kept = {each for region in pinned for node in region.nodes for each in aliases_of(scope).allocations(node)}
+    if not isinstance(exit, Discarded):  # An entry is recorded anew for each layout.
+        checks.draft_assumptions(env.draft, assumptions.of_regions(scope, regions, plan.storages))
     try:
-        returned = boundary.finish(env, operands, exit)
-    except Unsupported as reason:
-        if not writes:
-            raise
-        raise refusal(writes[-1], reason) from None
-    return Report(commit(env.draft), returned)
+        return Removal(env.draft, boundary.finish(env, _sweep(env, set(watched), rewrite), exit))
+    except (Unsupported, FakeRunError) as error:
+        reason = f"Its functional form fails on fake tensors ({error}). Give a decomposition for it."
+        node = env.draft.origin or scope.graph.output_node()
+        blamed = writes[-1] if writes and node.op == "output" else node
+        raise refusal(blamed, error if isinstance(error, Unsupported) else reason) from error.__cause__
 
 
-def _sweep(env: Environment, watched: set[str]) -> dict[Node, Any]:
+def _sweep(env: Environment, watched: set[str], rewrite: control_flow.Rewrite) -> dict[Node, Binding]:
     """Draft every visit but the output's. Returns the output's operands."""
     for visit in env.plan.visits:
         node = visit.node
         if node.op == "output":
             return visit.operands
         env.draft.at(node)
-        try:
-            if not visit.writes:
-                read(env, visit)
-                continue
-            write(env, visit, remove_writes)
-            if node.name in watched and type(visit.results) is Alias:
-                value = env.draft.replaced[node] = env.value(node, visit.results, Contents.read_exactly)
-                value.live = True
-        except Unsupported as reason:
-            raise refusal(node, reason) from None
+        if not visit.writes:
+            read(env, visit)
+            continue
+        write(env, visit, rewrite)
+        if node.name in watched and type(visit.results) is Alias:
+            (value,) = leaves(env.value(node, visit.results, Contents.read_exactly), Value)
+            env.draft.replaced[node], value.live = value, True
     return {}

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch.fx import Node
 
 from refunc import _torch
 from refunc._torch import OpOverload
+from refunc.aliasing import assumptions
 from refunc.aliasing.storage import Alias
-from refunc.errors import FakeRunError, Unsupported
+from refunc.errors import FakeRunError
 from refunc.ir import emit
 from refunc.ir.draft import Draft
 from refunc.ir.layout import Layout
@@ -18,9 +19,10 @@ from refunc.ir.nested import leaves, mapped
 from refunc.ir.sizes import same_shape
 from refunc.ir.value import Value
 from refunc.ops import effects, functional_forms, subgraphs
-from refunc.removal import control_flow, resized_outs
+from refunc.ops.twins import Named
+from refunc.removal import checks, control_flow, resized_outs
 from refunc.removal.contents import Contents
-from refunc.removal.environment import Environment
+from refunc.removal.environment import Environment, Reading
 from refunc.removal.plan import Visit
 
 aten = torch.ops.aten
@@ -34,12 +36,14 @@ def write(env: Environment, visit: Visit, rewrite_subgraph: control_flow.Rewrite
     node = visit.node
     op = _torch.aten_op(node.target)
     env.draft.replaced[node] = None
+    for doubt in visit.verdict.doubts:
+        checks.draft_overlap_check(env.draft, doubt)
     for storage in visit.moved:
-        if storage.roots[0].node is not node:
+        if storage.owner is not node:
             env.contents(storage).last_write = node
     if op is None:
         _begin_results(env, visit, _write_in_subgraphs(env, visit, rewrite_subgraph))
-    elif visit.in_turn:
+    elif visit.verdict.in_turn:
         named = effects.by_name(op, node.args, node.kwargs)
         for index in range(len(leaves(node.args[0], Node))):
             one = {name: each[index : index + 1] for name, each in named.items() if isinstance(each, list | tuple)}
@@ -50,7 +54,7 @@ def write(env: Environment, visit: Visit, rewrite_subgraph: control_flow.Rewrite
             _begin_results(env, visit, results)
 
 
-def _write_by_op(env: Environment, visit: Visit, op: OpOverload, named: dict[str, Any]) -> list[Any]:
+def _write_by_op(env: Environment, visit: Visit, op: OpOverload, named: Named) -> Sequence[Value | None]:
     overwritten, written = functional_forms.overwritten_names(op), effects.written_names(op, named)
     saving = not overwritten and _may_save_an_input(env, visit.node)
     read = Contents.read if op.namespace == "aten" else Contents.read_with_strides
@@ -59,31 +63,25 @@ def _write_by_op(env: Environment, visit: Visit, op: OpOverload, named: dict[str
         values[name] = _value(env, visit, argument, Contents.template if name in overwritten else read)
         if saving and not (name in written and op.overloadpacket in _FORGETFUL):
             values[name] = mapped(env.safe_to_save, values[name])
-    try:
-        outcome = functional_forms.compute(env.draft, op, values)
-    except FakeRunError as error:
-        reason = f"Its functional form fails on fake tensors ({error})."
-        raise Unsupported(f"{reason} Give a decomposition for it.") from error
+    outcome = functional_forms.compute(env.draft, op, values)
+    tracked = subgraphs.tracks_grad(env.scope, visit.node)
     for name in written:
         for target, value in zip(leaves(named.get(name), Node), leaves(outcome.written.get(name), Value)):
-            _store(env, visit, target, value)
+            _store(env, visit, target, value, tracked)
     return outcome.results
 
 
-def _write_in_subgraphs(env: Environment, visit: Visit, rewrite: control_flow.Rewrite) -> list[Any]:
-    def safe(leaf: Any) -> Any:
-        dense = type(leaf) is Value and leaf.is_tensor and leaf.layout.is_dense
+def _write_in_subgraphs(env: Environment, visit: Visit, rewrite: control_flow.Rewrite) -> Sequence[Value | None]:
+    def safe(leaf: object) -> object:
+        dense = isinstance(leaf, Value) and leaf.is_tensor and leaf.layout.is_dense
         return env.safe_to_save(leaf) if dense else leaf
 
     node = visit.node
-    args = [_value(env, visit, each, Contents.read_with_strides) for each in node.args]
-    args = [tuple(new) if isinstance(old, tuple) else new for old, new in zip(node.args, args)]
-    if _may_save_an_input(env, node):
-        args = mapped(safe, args)
-    outcome = control_flow.functional_form(env.draft, node, args, rewrite)
-    operands = subgraphs.flow_of(node).operands
-    for index, value in outcome.written.items():
-        _store(env, visit, operands[index], value)
+    values = {each: _value(env, visit, each, Contents.read_with_strides) for each in node.all_input_nodes}
+    prepared = mapped(safe if _may_save_an_input(env, node) else lambda leaf: leaf, values)
+    outcome = control_flow.outcome_of(env.draft, node, prepared, rewrite)
+    for target, value, tracked in outcome.written:
+        _store(env, visit, target, value, tracked)
     return outcome.results
 
 
@@ -91,7 +89,7 @@ def _may_save_an_input(env: Environment, node: Node) -> bool:
     return bool(env.written_inputs) and node in env.draft.needs_grad and subgraphs.tracks_grad(env.scope, node)
 
 
-def _value(env: Environment, visit: Visit, argument: Any, how: Any) -> Any:
+def _value(env: Environment, visit: Visit, argument: object, how: Reading) -> object:
     if isinstance(argument, Node):
         return env.value(argument, visit.operands.get(argument), how)
     if isinstance(argument, list | tuple):
@@ -99,14 +97,15 @@ def _value(env: Environment, visit: Visit, argument: Any, how: Any) -> Any:
     return argument
 
 
-def _store(env: Environment, visit: Visit, target: Node, value: Value) -> None:
+def _store(env: Environment, visit: Visit, target: Node, value: Value, tracked: bool) -> None:
     node, alias = visit.node, visit.targets[target]
-    if value.info is not alias.layout:
+    if value.layout is not alias.layout:
         value = _fitted(env.draft, node, value, alias.layout)
-    tracked = subgraphs.tracks_grad(env.scope, node)
-    if alias.detached is not visit.operands[target].detached and tracked and value.grad and env.scope.grad_inputs:
-        raise Unsupported("It gives a gradient to a detached tensor whose elements overlap. Detach the part written.")
-    if alias.storage.roots[0].node is node:  # A resized `out`: the result is a tensor of its own.
+    if node.target is aten.copy_.default:
+        value = _standing_in(env, value, alias)
+    if tracked and not value.grad and env.scope.grad_inputs and target in env.draft.needs_grad:
+        value = _with_zero_gradient(env, value, alias)
+    if alias.storage.owner is node:  # A resized `out`: the result is a tensor of its own.
         # Its real strides are those of the twin, unless the kernel copies its result in.
         if not value.layout.same_strides(alias.layout) or resized_outs.copies_result_in(node):
             value = emit.copy(env.draft, value, alias.layout)
@@ -114,12 +113,32 @@ def _store(env: Environment, visit: Visit, target: Node, value: Value) -> None:
     env.contents(alias.storage).write(alias, value, node, tracked=tracked)
 
 
+def _standing_in(env: Environment, source: Value, target: Alias) -> Value:
+    """The source of a copy takes the place of its target, unless it changes later or may have other strides."""
+    if env.kept and not env.kept.isdisjoint(env.allocations_of(source)):
+        return emit.copy(env.draft, source, target.layout.dense, "its source is written in place later")
+    if len(target.layout.long_dims) > 1 and target.layout.is_dense and not source.unsure:
+        varying = assumptions.following_inputs(env.scope)
+        if env.draft.origin and (target.storage.external or target.storage.owner not in varying):
+            source.unsure = env.draft.origin.all_input_nodes[-1] in varying
+    return source
+
+
+def _with_zero_gradient(env: Environment, value: Value, target: Alias) -> Value:
+    """Eager's target stays part of the autograd graph after a write such as `eq_`."""
+    old = env.contents(target.storage).template(target)
+    if not old.grad or value.layout.dtype.is_complex != old.layout.dtype.is_complex:
+        return value
+    never = env.draft.infer(aten.full.default, [], False, dtype=torch.bool, device=old.layout.device)
+    tied = env.draft.infer(aten.where.self, never, old, value)
+    tied.unsure = True
+    return tied
+
+
 def _fitted(draft: Draft, node: Node, value: Value, target: Layout) -> Value:
     if not same_shape(value.layout.size, target.size):
-        if value.layout.static or value.layout.rank != target.rank:
-            raise Unsupported(
-                f"Its functional form gives the shape {value.layout.size}, not {target.size}. Use the out-of-place op."
-            )
+        if value.layout.rank != target.rank or (value.layout.static and target.static):
+            raise FakeRunError(f"it gives the shape {value.layout.size}, not {target.size}")
         # A size that depends on the data keeps the symbol that the rest of the graph knows it by.
         value.info = value.layout = target.fresh(target.size, value.layout.dtype).packed(value.layout.order)
         if bindings := node.meta.get("unbacked_bindings"):
@@ -127,13 +146,14 @@ def _fitted(draft: Draft, node: Node, value: Value, target: Layout) -> Value:
     return emit.cast(draft, value, target)
 
 
-def _begin_results(env: Environment, visit: Visit, results: list[Any]) -> None:
+def _begin_results(env: Environment, visit: Visit, results: Sequence[Value | None]) -> None:
     """Hand the new tensors that a write returns to the nodes that use them."""
     env.results[visit.node] = results
     for storage in dict.fromkeys(alias.storage for alias in leaves(visit.results, Alias)):
         if storage not in env.followed:
-            if storage.roots[0].node is visit.node:
-                env.begin(storage, [_picked(env.draft, results[root.index or 0], root) for root in storage.roots])
+            if storage.owner is visit.node:
+                made = leaves([results[root.index or 0] for root in storage.roots], Value)
+                env.begin(storage, [_picked(env.draft, *pair) for pair in zip(made, storage.roots)])
             env.contents(storage).last_write = visit.node
 
 

@@ -23,10 +23,11 @@ from refunc.driver.compare import compare
 from refunc.driver.run import functionalize
 from refunc.errors import InputError, RefuncError, brief, op_name
 from refunc.ir.nested import leaves
-from refunc.tools.analysis import Write, analyze, counted
+from refunc.tools.analysis import analyze
 from refunc.tools.demo import run_demo
 from refunc.tools.files import load_program, replacing
-from refunc.tools.report import report_page
+from refunc.tools.findings import Write, counted
+from refunc.tools.report import html_page
 
 _TRUST = "Loading a .pt2 file can run code, so use only files that you trust."
 
@@ -180,6 +181,10 @@ def _explain(options: argparse.Namespace) -> int:
         program = _load(options)
         with _progress("drawing"):
             analysis = analyze(program)
-            file.write(report_page(analysis, program, options.file.name).encode("utf-8", "backslashreplace"))
+            file.write(
+                html_page(options.file.name, [analysis._repr_html_(options.file.name)]).encode(
+                    "utf-8", "backslashreplace"
+                )
+            )
     print(_printable(f"wrote {options.output}: {counted(len(analysis.writes), 'write')}"))
     return 0

@@ -15,8 +15,8 @@ from refunc import _torch
 from refunc.driver.verify import verify
 from refunc.errors import brief, op_name
 from refunc.frontends.aot import aot_export_module
-from refunc.tools.analysis import ORIGINAL, analyze
-from refunc.tools.report import changes
+from refunc.tools.analysis import analyze
+from refunc.tools.findings import ORIGINAL, changes
 
 aten = torch.ops.aten
 
@@ -77,7 +77,7 @@ def run_demo() -> int:
         analysis = analyze(graph)
         _say("2. The writes that the table brings back", str(analysis))
 
-        added = [node for change in changes(analysis, graph, None) for node in change.added]
+        added = [node for change in changes(analysis.regions, graph, None) for node in change.added]
         replaced = (
             f"{write.node.name:<14}->  " + ", ".join(op_name(n.target) for n in added if n.meta[ORIGINAL] is write.node)
             for write in analysis.writes

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from html import escape
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -55,11 +54,11 @@ def _box(node: Node, role: str, top: int) -> str:
     )
 
 
-def _argument(value: Any) -> str:
+def _argument(value: object) -> str:
     return "[" + ", ".join(map(_argument, value)) + "]" if isinstance(value, list | tuple) else str(value)
 
 
-def _shape(value: Any) -> str:
+def _shape(value: object) -> str:
     if not isinstance(value, torch.Tensor):
         return ""
     return f"{str(value.dtype).removeprefix('torch.')}[{', '.join(map(str, value.shape))}]"

@@ -1,0 +1,200 @@
+"""What the aliasing of some regions rests on, that only the example shows: strides, and sizes other than 1."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence, Set
+from dataclasses import dataclass, field
+
+import torch
+from torch.fx import Node
+
+from refunc import _torch
+from refunc.aliasing.links import View
+from refunc.aliasing.regions import Region, aliases_of
+from refunc.aliasing.storage import Storage
+from refunc.errors import FakeRunError, refusal
+from refunc.ir.layout import Layout
+from refunc.ir.nested import leaves, mapped
+from refunc.ir.scope import Scope, is_input
+from refunc.ir.sizes import SYMBOLIC, Int, depends_on_data, may_be_one
+from refunc.ir.value import Value
+from refunc.ops import effects, record, view_rules
+from refunc.ops.steps import Detach, Squeeze
+
+aten = torch.ops.aten
+# By name, so that methods count too. Each returns a view or a copy, as its argument's strides allow.
+_VIEW_OR_COPY = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}
+# The strides of their results do not depend on those of their arguments.
+_FIXED_STRIDES = {
+    "mm", "bmm", "addmm", "baddbmm", "linear", "embedding", "index_select", "contiguous", "softmax", "_softmax",
+    "new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided",
+}  # fmt: skip
+_MOST_EXAMINED = 64  # In one region. Past that, asking whether each choice shows would cost more than the checks.
+_MOST_SYMBOLS = 4
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """Each holds for the example. The node with each is the one to name if it fails."""
+
+    strides: dict[Node, tuple[Layout, Node]] = field(default_factory=dict)  # Of inputs.
+    distances: list[tuple[Node, Node, Int]] = field(default_factory=list)  # From one input to another in its storage.
+    not_all_one: list[tuple[Sequence[torch.SymInt], Node]] = field(default_factory=list)
+
+
+def of_regions(scope: Scope, regions: Sequence[Region], storages: Sequence[Storage]) -> Assumptions:
+    found = Assumptions()
+    deciding = [storage.owner for storage in storages if storage.by_address and storage.writes]
+    examined: set[Node] = set()
+    for region in regions:
+        choices = [node for node in (*region.nodes, *region.readers) if _chooses(node) and node not in examined]
+        examined.update(choices)
+        for node in choices:
+            if len(choices) > _MOST_EXAMINED or _choice_shows(scope, node):
+                deciding.append(node.all_input_nodes[0])
+                found.not_all_one.extend((sizes, node) for sizes in _sizes_that_make_a_view(scope, node))
+    for node, cause in _inputs_behind(scope, deciding):
+        found.strides[node] = scope.layout(node), cause
+    for storage in storages:
+        _note_shared_inputs(scope, storage, found)
+    found.not_all_one.extend(_squeezed_sizes(scope, storages))
+    return found
+
+
+def _name_of(node: Node) -> str:
+    return effects.called_name(node).partition(".")[0] if node.op in ("call_function", "call_method") else ""
+
+
+def _chooses(node: Node) -> bool:
+    name = _name_of(node)
+    return name in _VIEW_OR_COPY or (name == "to" and bool(leaves((node.args, node.kwargs), torch.memory_format)))
+
+
+def _choice_shows(scope: Scope, node: Node) -> bool:
+    """Whether a write after this call, to its result or to its argument, is followed by a read of the other."""
+    aliases, position = aliases_of(scope), scope.position
+    below = {node, *(user for user in aliases.users(node) if aliases.sources(user))}
+    whole = set().union(*aliases.components([node, node.all_input_nodes[0]]))
+    below &= whole
+
+    def first_write(side: Set[Node]) -> float:
+        users = (user for each in side for user in each.users if each in aliases.written(user))
+        return min((position[user] for user in users if position[user] > position[node]), default=math.inf)
+
+    def last_read(side: Set[Node]) -> float:
+        return max((math.inf if is_input(each) else position[user] for each in side for user in each.users), default=0)
+
+    return first_write(below) < last_read(whole - below) or first_write(whole - below) < last_read(below)
+
+
+def _sizes_that_make_a_view(scope: Scope, node: Node) -> Iterator[list[torch.SymInt]]:
+    """For a call that copies: each smallest set of dynamic sizes that, all being 1, would make it a view."""
+    source = scope.info(node.all_input_nodes[0])
+    if not isinstance(source, Layout) or aliases_of(scope).sources(node):
+        return
+    if source.depends_on_data:
+        reason = "Whether it returns a view depends on the data, and a later write would show it. Use clone or view."
+        raise refusal(node, reason)
+    sizes = [n for n in source.size if isinstance(n, torch.SymInt) and may_be_one(n)][:_MOST_SYMBOLS]
+    found: list[set[int]] = []
+    for chosen in (set(each) for k in range(len(sizes)) for each in itertools.combinations(range(len(sizes)), k + 1)):
+        if not any(smaller < chosen for smaller in found) and _is_view_at(scope, node, [sizes[i] for i in chosen]):
+            found.append(chosen)
+            yield [sizes[i] for i in chosen]
+
+
+def _is_view_at(scope: Scope, node: Node, ones: Sequence[torch.SymInt]) -> bool:
+    def number(n: Int) -> int:
+        return n if isinstance(n, int) else _torch.value_where_one(n, ones)
+
+    def sampled(info: object) -> object:
+        if isinstance(info, Layout):
+            return info.at(list(map(number, info.size)), list(map(number, info.stride)), 0)
+        return number(info) if isinstance(info, torch.SymInt) else info
+
+    call = mapped(sampled, record.described_call(scope, node))
+    try:
+        recording = record.record(scope.fakes, record.as_function(scope, node), call, {})
+    except FakeRunError:
+        return False  # The graph does not serve these sizes.
+    return any(each.owner in recording.inputs for each in leaves(recording.result, Value))
+
+
+def following_inputs(scope: Scope) -> Set[Node]:
+    """The nodes whose strides may change with those of the caller's arguments."""
+    if following_inputs not in scope.cache:
+        found = scope.cache[following_inputs] = set()
+        for node in scope.position:
+            if node.op == "placeholder":
+                if node in scope.inputs and len(scope.inputs[node].layout.long_dims) > 1:
+                    found.add(node)
+            elif not found.isdisjoint(node.all_input_nodes) and not found.isdisjoint(_stride_sources(node)):
+                found.add(node)
+    return scope.cache[following_inputs]
+
+
+def _stride_sources(node: Node) -> Sequence[Node]:
+    formats = leaves((node.args, node.kwargs), torch.memory_format)
+    if _name_of(node) in _FIXED_STRIDES or set(formats) - {torch.preserve_format}:
+        return ()
+    op = _torch.aten_op(node.target)
+    if op is not None and effects.signature(op).writes_first:
+        return node.all_input_nodes[:1]
+    return [each for each in node.all_input_nodes if not isinstance(each.meta.get("val"), SYMBOLIC)]
+
+
+def _inputs_behind(scope: Scope, nodes: Iterable[Node]) -> Iterator[tuple[Node, Node]]:
+    """The arguments whose strides those of these nodes follow, each with such a node."""
+    seen: set[Node] = set()
+    for start in nodes:
+        root = aliases_of(scope).locate(start).root
+        if root.op == "placeholder" and root in scope.inputs:  # Even one dimension may have gaps.
+            yield root, start
+        pending = [start]
+        while pending:
+            node = pending.pop()
+            if node not in seen and node in following_inputs(scope):
+                seen.add(node)
+                pending += _stride_sources(node)
+                if node.op == "placeholder":
+                    yield node, start
+
+
+def _note_shared_inputs(scope: Scope, storage: Storage, found: Assumptions) -> None:
+    """Inputs that overlap must do so in the same way at another size."""
+    first, *others = storage.roots
+    if others and storage.external and not scope.is_subgraph and not all(r.layout.static for r in storage.roots):
+        for root in storage.roots:
+            if root.node is not None and root.node.op == "placeholder":
+                found.strides[root.node] = root.layout, root.node
+                if root is not first and root.layout.dtype == first.layout.dtype:
+                    found.distances.append((storage.owner, root.node, root.layout.offset - first.layout.offset))
+
+
+def _squeezed_sizes(scope: Scope, storages: Sequence[Storage]) -> Iterator[tuple[list[torch.SymInt], Node]]:
+    """A `squeeze` of a dynamic size changes the rank of all that follows it, and steps are made for one rank."""
+    squeezes = [node for op in view_rules.SQUEEZES for node in scope.graph.find_nodes(op="call_function", target=op)]
+    stepped = [storage for storage in storages if storage.stepped and storage.writes] if squeezes else []
+    owners = {storage.owner for storage in stepped}
+    before: set[Node] = set(owners)
+    for node in reversed(scope.position) if stepped else ():
+        if node in before:
+            before.update(node.all_input_nodes)
+    for node in squeezes if stepped else ():
+        parent = scope.layout(node.all_input_nodes[0])
+        sizes = (
+            parent.size[dim]
+            for dim in view_rules.squeezed_dims(parent, *scope.infos(node.args[1:]), **scope.infos(node.kwargs))
+        )
+        doubtful = [n for n in sizes if isinstance(n, torch.SymInt) and may_be_one(n) and not depends_on_data(n)]
+        if doubtful and (node in before or _is_viewed_further(scope, node, owners)):
+            yield from (([size], node) for size in doubtful)
+
+
+def _is_viewed_further(scope: Scope, node: Node, owners: Set[Node]) -> bool:
+    aliases = aliases_of(scope)
+    links = (link for user in aliases.users(node) for link in aliases.links(user).values())
+    steps = (step for link in links if isinstance(link, View) for step in link.steps)
+    return aliases.locate(node).root in owners and any(type(step) not in (Detach, Squeeze) for step in steps)

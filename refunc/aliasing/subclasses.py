@@ -1,0 +1,52 @@
+"""Tensor subclasses are not plain memory: a write to one may round, and the tensors inside it alias it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch.fx import Node
+
+from refunc import _torch
+from refunc.aliasing.regions import Region
+from refunc.errors import refusal
+from refunc.ir.scope import Placement, Scope
+
+_REMEDY = "Use refunc.export or refunc.backend, which first take it apart into plain tensors."
+
+
+def check(scope: Scope, regions: Sequence[Region]) -> None:
+    """Refuse a write to a subclass, from one, or to a tensor inside one."""
+    given = [each for node in scope.inputs if _torch.is_subclass(each := _value(scope, node))]
+    inside = set().union(*map(_torch.inner_storages, given))
+    for region in regions:
+        arguments = (each for write in region.writes for each in write.all_input_nodes)
+        for node in (*region.nodes, *arguments):
+            value = _value(scope, node)
+            if _torch.is_subclass(value) and not value.is_nested and not _is_plainly_sharded(scope, region):
+                reason = f"It involves `{node}`, a {type(value).__name__}, whose class decides what a write does."
+                raise refusal(region.writes[0], f"{reason} {_REMEDY}")
+        for node in region.nodes:
+            value = _value(scope, node)
+            if given and torch.is_tensor(value) and _lies_in(scope, node, value, inside):
+                raise refusal(
+                    region.writes[0], f"It writes to `{node}`, which lies inside a tensor subclass. {_REMEDY}"
+                )
+
+
+def _value(scope: Scope, node: Node) -> object:
+    return scope.attribute(node) if node.op == "get_attr" else node.meta.get("example_value", node.meta.get("val"))
+
+
+def _lies_in(scope: Scope, node: Node, value: torch.Tensor, inside: set[int]) -> bool:
+    wrappers = [each for source in node.all_input_nodes if _torch.is_subclass(each := _value(scope, source))]
+    return Placement.of(value).allocation in inside.union(*map(_torch.inner_storages, wrappers))
+
+
+def _is_plainly_sharded(scope: Scope, region: Region) -> bool:
+    """A pointwise write to a whole DTensor does what its twin does, if all its operands are spread alike."""
+    tensors = [_value(scope, each) for write in region.writes for each in (write, *write.all_input_nodes)]
+    shardings = {_torch.sharding_of(each) for each in tensors if torch.is_tensor(each)}
+    ops = [_torch.aten_op(write.target) for write in region.writes]
+    pointwise = all(op is not None and torch.Tag.pointwise in op.tags for op in ops)
+    return pointwise and len(region.nodes) == len(region.writes) + 1 and len(shardings) == 1 and None not in shardings

@@ -1,0 +1,106 @@
+"""What autograd sees of the writes, and keeping the gradients that eager has."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+import torch
+from torch.fx import Node
+
+from refunc.aliasing.regions import aliases_of
+from refunc.aliasing.storage import Alias, Storage
+from refunc.errors import refusal
+from refunc.ir import emit
+from refunc.ir.draft import Draft
+from refunc.ir.nested import leaves
+from refunc.ir.scope import Scope
+from refunc.ir.value import Value
+from refunc.ops import subgraphs
+from refunc.removal.pending import Cell
+from refunc.removal.plan import Plan, Visit
+
+aten = torch.ops.aten
+
+
+def nodes_needing_grad(scope: Scope, plan: Plan) -> set[Node]:
+    """Every node that a gradient may flow into, erring on the side of too many."""
+    writes = {visit.node: visit for visit in plan.visits if visit.writes}
+    nodes = set(scope.grad_inputs)
+    if not nodes and scope.initial_mode.grad and any(_is_hidden_from_autograd(scope, each) for each in writes.values()):
+        nodes = set(scope.graph.find_nodes(op="placeholder"))  # Such a write is there for gradients' sake.
+    if not nodes:
+        return nodes
+    storages: set[Storage] = set()
+    for node in scope.position:
+        if node.target is aten.detach.default or not subgraphs.tracks_grad(scope, node):
+            viewed = aliases_of(scope).sources(node) if node.target is not aten.detach.default else ()
+            reached = node in plan.aliases and not nodes.isdisjoint(viewed)
+        else:
+            reached = any(
+                each in nodes
+                or (storages and any(a.storage in storages for a in leaves(plan.aliases.get(each), Alias)))
+                for each in node.all_input_nodes
+            )
+        if reached:
+            nodes.add(node)
+            if node in writes:
+                storages.update(alias.storage for alias in writes[node].targets.values())
+    return nodes
+
+
+def _is_hidden_from_autograd(scope: Scope, write: Visit) -> bool:
+    """Whether it changes an intermediate tensor through a detach, or under no_grad."""
+    for alias in write.targets.values():
+        if alias.detached or scope.modes.switches or subgraphs.name_of(write.node):
+            unseen = alias.detached or not subgraphs.tracks_grad(scope, write.node)
+            if unseen and not alias.storage.external:
+                return True
+    return False
+
+
+def check_detached(scope: Scope, plan: Plan, needs_grad: Container[Node]) -> None:
+    """Refuse a write that would lose the history of a detached tensor."""
+    for visit in plan.visits if scope.grad_inputs else ():
+        for target, alias in visit.targets.items():
+            given = visit.operands[target]
+            bypassed = isinstance(given, Alias) and given.detached is not alias.detached
+            sources = (each for each in visit.node.all_input_nodes if each is not target)
+            if bypassed and subgraphs.tracks_grad(scope, visit.node) and any(each in needs_grad for each in sources):
+                reason = "It gives a gradient to a detached tensor whose elements overlap. Detach the part written."
+                raise refusal(visit.node, reason)
+
+
+class History:
+    """Carries the gradient of one storage past the writes that autograd does not see."""
+
+    def __init__(self, draft: Draft, root: Cell) -> None:
+        self._draft, self._root = draft, root
+        self.tracked = False  # Whether autograd has seen a write.
+        self._before: Value | None = None  # The base before some writes that autograd has not seen.
+        self._after: Value | None = None  # The base after them, without a gradient.
+        self._forked: Alias | None = None  # A detached alias whose pending edits carry a gradient.
+
+    def note_write(self, alias: Alias, value: Value, *, tracked: bool) -> None:
+        if tracked:
+            self.tracked, self._after = True, None
+        elif self._before is None:
+            before = self._root.settle(self._draft)
+            self._before, self._after = before if before.grad else None, None
+        if self._forked and alias.detached is not self._forked:
+            self._root.settle(self._draft)  # This hands the detached tensor its history before it is overwritten.
+        self._forked = alias.detached if value.grad or alias.detached is self._forked else None
+
+    def restore(self, last_write: Node | None) -> bool:
+        """Give the base its gradient back, once autograd is looking again. Returns whether its value changed."""
+        draft = self._draft
+        if self._before is None or not draft.scope.modes.after(draft.now).grad:
+            return False
+        self._after = self._root.settle(draft)
+        with draft.after(draft.now, last_write):
+            self._root.value = emit.untracked(draft, self._before, self._after)
+        self._before = None
+        return True
+
+    def without_gradient(self) -> Value | None:
+        """The base, sparing the nodes that carry a gradient past writes under no_grad. None if there are none."""
+        return self._after if self._before is None else self._root.settle(self._draft)
