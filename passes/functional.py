@@ -9,25 +9,26 @@ from torch.fx.passes.infra.pass_base import PassResult
 from refunc.decompose.policy import Policy
 from refunc.decompose.table import Table, read_table
 from refunc.driver.run import is_plainly_functional, run_stage
+from refunc.ops.selection import Selection, read_selection
 
 from .base import GraphPass
 
 
 class Decompose(GraphPass):
-    """Apply a table, whose entries may be written in place. The result is functional."""
+    """Apply a table, whose entries may be written in place. The result is functional, but for the writes in `keep`."""
 
-    def __init__(self, table: Table) -> None:
-        self._table = read_table(table)
+    def __init__(self, table: Table, *, keep: Selection | None = None) -> None:
+        self.policy = Policy(read_table(table), keep=None if keep is None else read_selection(keep, "keep"))
 
     def call(self, graph: Any) -> PassResult:
-        if not self._table and is_plainly_functional(graph):
+        if not self.policy.table and is_plainly_functional(graph):
             return PassResult(graph, False)
-        result = run_stage(graph, None, Policy(self._table))
+        result = run_stage(graph, None, self.policy)
         return PassResult(result.graph if result.modified else graph, result.modified)
 
 
-class Refunctionalize(GraphPass):
-    """Remove every write. A graph in ExecuTorch's edge dialect stays in that dialect."""
+class Refunctionalize(Decompose):
+    """Remove every write but those in `keep`. A graph in ExecuTorch's edge dialect stays in that dialect."""
 
-    def call(self, graph: Any) -> PassResult:
-        return Decompose({}).call(graph)
+    def __init__(self, *, keep: Selection | None = None) -> None:
+        super().__init__({}, keep=keep)

@@ -4,39 +4,95 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._sympy.functions import FloorDiv
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, ShapeGuardPythonPrinter
+from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 from torch.utils._sympy.interp import _run_sympy_handler
 from torch.utils._sympy.solve import try_solve
+from torch.utils._sympy.value_ranges import ValueRanges
 
 _Operand = TypeVar("_Operand")
 
 
 @contextlib.contextmanager
-def guards_rolled_back(shape_env: ShapeEnv) -> Iterator[list[sympy.Basic]]:
-    """Undo the guards that the body adds. The list given holds their expressions afterwards."""
-    facts = ("guards", "axioms", "replacements", "divisible")
-    saved = {name: copy.copy(getattr(shape_env, name)) for name in facts}
+def guards_rolled_back(shape_env: ShapeEnv, *, forget: Collection[sympy.Basic] = ()) -> Iterator[list[sympy.Basic]]:
+    """Undo the guards that the body adds. The list given holds their expressions afterwards.
+
+    The body does not see the guards in `forget`, and may change the ranges and replacements that came of them.
+    """
+    saved = {name: copy.copy(getattr(shape_env, name)) for name in ("guards", "axioms", "replacements", "divisible")}
     ranges = dict(shape_env.var_to_range)
+    if forget:
+        shape_env.guards = [guard for guard in shape_env.guards if guard.expr not in forget]
+        for guard in forget:
+            shape_env.divisible -= guard.atoms(Mod, PythonMod)
+            for fact, _ in shape_env.get_implications(guard):
+                shape_env.axioms.pop(fact, None)
+                shape_env.axioms.pop(shape_env.simplify(fact), None)
+    count = len(shape_env.guards)
     added: list[sympy.Basic] = []
     try:
         yield added
     finally:
-        added += [guard.expr for guard in shape_env.guards[len(saved["guards"]) :]]
-        if added:
+        added += [guard.expr for guard in shape_env.guards[count:]]
+        if added or forget:
             vars(shape_env).update(saved)
             shape_env.var_to_range.update(ranges)
-            shape_env.fake_tensor_cache.clear()
-            shape_env._replacements_version_counter += 1
-            shape_env._update_version_counter()
-            # A cached answer would let the same guard pass unrecorded next time.
-            for member in vars(type(shape_env)).values():
-                getattr(member, "cache_clear", lambda: None)()
+            _clear_caches(shape_env)
+
+
+def _clear_caches(shape_env: ShapeEnv) -> None:
+    """A cached answer would let the same guard pass unrecorded next time."""
+    shape_env.fake_tensor_cache.clear()
+    shape_env._replacements_version_counter += 1
+    shape_env._update_version_counter()
+    for member in vars(type(shape_env)).values():
+        getattr(member, "cache_clear", lambda: None)()
+
+
+@contextlib.contextmanager
+def declared_facts_only(program: ExportedProgram, shape_env: ShapeEnv) -> Iterator[None]:
+    """Hide the guards that later traces left in the environment, and that the program does not check."""
+    checked = set(program._guards_code)
+    stale = {guard.expr for guard in shape_env.guards if _as_code(shape_env, guard.expr) not in checked}
+    with guards_rolled_back(shape_env, forget=stale):
+        for symbol in {symbol for guard in stale for symbol in guard.free_symbols} & program.range_constraints.keys():
+            declared, traced = program.range_constraints[symbol], shape_env.var_to_range[symbol]
+            shape_env.var_to_range[symbol] = ValueRanges(max(declared.lower, min(traced.lower, 2)), declared.upper)
+            shape_env.replacements.pop(symbol, None)
+        if stale:
+            _clear_caches(shape_env)
+        yield
+
+
+def checks_on_call(shape_env: ShapeEnv, guard: sympy.Basic) -> bool:
+    """Whether a program can keep this guard among torch's own, which speak of the caller's arguments."""
+    return _as_code(shape_env, guard) is not None
+
+
+def add_input_guards(program: ExportedProgram, shape_env: ShapeEnv, guards: Iterable[sympy.Basic]) -> None:
+    codes = (_as_code(shape_env, guard) for guard in guards)
+    program._guards_code = list(dict.fromkeys([*program._guards_code, *filter(None, codes)]))
+
+
+def _as_code(shape_env: ShapeEnv, guard: sympy.Basic) -> str | None:
+    from torch._dynamo.source import ConstantSource
+
+    sources = shape_env.var_to_sources
+    for symbol in guard.free_symbols:
+        if not sources.get(symbol) or any(isinstance(each, ConstantSource) for each in sources[symbol]):
+            return None
+    code = ShapeGuardPythonPrinter(sources, lambda source: source.name, sources).doprint(guard)
+    return None if "L['self']" in code else code
+
+
+def condition_of(shape_env: ShapeEnv, guard: sympy.Basic) -> torch.SymBool:
+    return shape_env.create_symboolnode(guard)
 
 
 def rename_symbol(shape_env: ShapeEnv, old: sympy.Symbol, new: sympy.Symbol) -> None:

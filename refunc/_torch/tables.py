@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
-from torch._ops import OpOverload
+from torch._ops import OperatorBase, OpOverload
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
@@ -24,7 +23,7 @@ def is_preservable(op: OpOverload) -> bool:
     return bool(_is_preservable_cia_op(op))
 
 
-def run_composite(op: OpOverload, args: Any, kwargs: Any, *, symbolic: bool) -> Any:
+def run_composite(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object], *, symbolic: bool) -> object:
     # Python stand-ins take symbolic sizes, but some alias differently from eager (dropout clones).
     if symbolic and torch.Tag.maybe_aliasing_or_mutating not in op.tags:
         result = op.decompose(*args, **kwargs)
@@ -33,13 +32,43 @@ def run_composite(op: OpOverload, args: Any, kwargs: Any, *, symbolic: bool) -> 
     return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
-def is_stock_entry(op: OpOverload, entry: Callable[..., Any]) -> bool:
+def is_stock_entry(op: OpOverload, entry: Callable[..., object]) -> bool:
     """Whether the entry is the one in torch's default export table."""
     if isinstance(entry, functools.partial):
         return getattr(entry.func, "__name__", "") == "_special_op_to_decompose_cia"
     return entry is op.py_kernels.get(_COMPOSITE) or entry is _core_table().get(op)
 
 
+def composite_entry(op: OpOverload) -> Callable[..., object] | None:
+    """The kernel by which torch's tracers open a composite op."""
+    from torch._export.utils import _get_decomp_for_cia
+
+    return _get_decomp_for_cia(op) if can_decompose(op) else None
+
+
+def default_entry(op: OpOverload) -> Callable[..., object] | None:
+    """`torch.export.default_decompositions().get(op)`, which would first visit every op that is registered."""
+    from torch.export.decomp_utils import PRESERVED_ATEN_CIA_OPS
+
+    if op in _core_table():
+        return _core_table()[op]
+    return composite_entry(op) if op not in PRESERVED_ATEN_CIA_OPS else None
+
+
+def registered_entry(op: OpOverload) -> Callable[..., object] | None:
+    """The decomposition that torch has for its own compilers. It may call prims, and may write."""
+    return torch._decomp.decomposition_table.get(op)
+
+
+def triton_body(op: OpOverload) -> Callable[..., object] | None:
+    """The function of an op that `torch.library.triton_op` made."""
+    from torch._library.custom_ops import _maybe_get_opdef
+    from torch._library.triton import triton_ops_to_kernels
+
+    definition = _maybe_get_opdef(op) if op.name() in triton_ops_to_kernels else None
+    return None if definition is None else definition._abstract_fn  # It is its own fake implementation.
+
+
 @functools.cache
-def _core_table() -> dict[Any, Callable[..., Any]]:
+def _core_table() -> dict[OperatorBase, Callable[..., object]]:
     return torch._decomp._core_aten_decompositions_post_autograd()

@@ -10,6 +10,7 @@ from refunc.aliasing import links, scan, stride_readers
 from refunc.aliasing.regions import aliases_of, inner_scopes
 from refunc.decompose.builder import Builder
 from refunc.decompose.substitution import Replacement, Substitution
+from refunc.decompose.table import Operator, operator_of
 from refunc.errors import blaming
 from refunc.ir import emit
 from refunc.ir.commit import Renamed
@@ -23,7 +24,7 @@ from refunc.ops import effects
 
 def decompose(builder: Builder, scope: Scope, *, loose_outputs: bool = False) -> Renamed:
     """With `loose_outputs`, the graph's outputs may take whatever strides the entries give."""
-    if not builder.table:
+    if not builder.policy.decomposes:
         return None
     inside = [decompose(builder, inner) for inner in inner_scopes(scope)]
     sweep = Substitution(scope)
@@ -31,16 +32,12 @@ def decompose(builder: Builder, scope: Scope, *, loose_outputs: bool = False) ->
 
 
 def _decomposed(builder: Builder, sweep: Substitution, node: Node, loose_outputs: bool) -> Replacement | None:
-    op, scope = _torch.aten_op(node.target), sweep.scope
-    if (
-        op is None
-        or op not in builder.table
-        or effects.call_writes(op, node.args, node.kwargs)
-        or not builder.applies_to(node)
-    ):
+    op, scope = operator_of(node.target), sweep.scope
+    if op is None or not builder.entries(op) or not builder.applies_to(node):
         return None
-    is_view = bool(aliases_of(scope).sources(node))
-    if is_view and aliases_of(scope).escapes(node) and _is_written_back(scope, node):
+    if isinstance(op, _torch.OpOverload) and effects.call_writes(op, node.args, node.kwargs):
+        return None
+    if _shows_written_input(scope, node):
         return None  # This output must stay a view, to see the final copy.
     call, inputs = sweep.call_of(node)
     with blaming(node):
@@ -52,7 +49,7 @@ def _decomposed(builder: Builder, sweep: Substitution, node: Node, loose_outputs
     result = sweep.inline(node, fragment, inputs)
     owners = {each.owner for each in leaves(inputs, Value)}
     borrowed = [each for each in leaves(result, Value) if each.owner in owners and isinstance(each.info, Layout)]
-    if is_view or not borrowed or not aliases_of(scope).escapes(node):
+    if not borrowed or _is_view(scope, node, op) or not aliases_of(scope).escapes(node):
         return Replacement(result)
     # The op gave a new tensor, so an output must not come to alias the entry's argument.
     if op is torch.ops.aten.clone.default:
@@ -77,8 +74,19 @@ def _layout_matters(scope: Scope, node: Node, result: Info, loose_outputs: bool)
     return not all(stride_readers.tolerates(scope, user, {node: result}) for user in users)
 
 
-def _is_written_back(scope: Scope, node: Node) -> bool:
-    targets = {aliases_of(scope).locate(each.all_input_nodes[0]).allocation for each in scan.write_backs(scope.module)}
-    return bool(targets) and any(
-        aliases_of(scope).locate(each).allocation in targets for each in aliases_of(scope).sources(node)
+def _is_view(scope: Scope, node: Node, op: Operator) -> bool:
+    declared = isinstance(op, _torch.OpOverload) and op.is_view and not _torch.is_composite(op)
+    return declared or bool(aliases_of(scope).sources(node))
+
+
+def _shows_written_input(scope: Scope, node: Node) -> bool:
+    """Whether the node is a view that escapes, of an input that the graph ends by copying into."""
+    if _shows_written_input not in scope.cache:
+        written = (each.all_input_nodes[0] for each in scan.write_backs(scope.module))
+        scope.cache[_shows_written_input] = {aliases_of(scope).locate(each).allocation for each in written}
+    targets, aliases = scope.cache[_shows_written_input], aliases_of(scope)
+    return (
+        bool(targets)
+        and any(aliases.locate(each).allocation in targets for each in aliases.sources(node))
+        and aliases.escapes(node)
     )

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from refunc import _torch
 from refunc._torch import OpOverload
 from refunc.aliasing import links
 from refunc.decompose import table
 from refunc.decompose.cache import FragmentCache
-from refunc.decompose.fragments import Fragment
-from refunc.decompose.guards import no_new_guards
+from refunc.decompose.fragments import Fragment, Origin
+from refunc.decompose.guards import no_narrowing
 from refunc.decompose.policy import Composites, Guards, Policy
+from refunc.decompose.table import Entry, Operator
 from refunc.errors import DecompositionError, FakeRunError, RefuncError, Unsupported
 from refunc.ir.fakes import Fakes, is_symbolic
 from refunc.ir.layout import Info, key_of
 from refunc.ir.modes import DEFAULT_MODE, Mode
+from refunc.ir.modules import recompile_all
 from refunc.ir.nested import leaves
 from refunc.ir.overlap import may_overlap_itself
 from refunc.ir.scope import Scope
@@ -43,72 +44,119 @@ class Builder:
         self.policy, self.table, self._finish = policy, policy.table, finish
         self.keep_composites = policy.composites in (Composites.KEPT, Composites.SEARCHED)
         self.look_inside = policy.composites is Composites.SEARCHED
-        self._cache = FragmentCache()
+        self._cache = FragmentCache(searching=policy.legal is not None)
+        self._entries: dict[Operator, Sequence[Entry]] = {}
+        self.failures: dict[Operator, DecompositionError] = {}  # Of entries that gave way to the next.
+        self._fatal: DecompositionError | None = None  # A fault in the caller's table is never passed over.
+
+    def entries(self, op: Operator) -> Sequence[Entry]:
+        """The ways to decompose an op, best first."""
+        if op not in self._entries:
+            more = self.policy.fallback(op) if self.policy.fallback and isinstance(op, OpOverload) else ()
+            self._entries[op] = [self.table[op], *more] if op in self.table else more
+        return self._entries[op]
 
     def applies_to(self, node: Node) -> bool:
-        return bool(self._cache.active) or self.policy.only is None or self.policy.only(node)
+        if self.policy.legal is not None and self.policy.legal(node):
+            return False
+        return self.is_nested or self.policy.only is None or self.policy.only(node)
 
-    def for_node(self, scope: Scope, node: Node, op: OpOverload, call: Call, like: Info = None) -> Fragment | None:
+    @property
+    def is_nested(self) -> bool:
+        """Whether the graph at hand is a fragment's."""
+        return bool(self._cache.active)
+
+    def keeps_write(self, node: Node) -> bool:
+        return not self.is_nested and self.policy.keep is not None and self.policy.keep(node)
+
+    def for_node(self, scope: Scope, node: Node, op: Operator, call: Call, like: Info = None) -> Fragment | None:
         """The entry for a node's op, checked on those results that the graph uses."""
-        fragment = self.for_call(scope.fakes, op, call, mode=scope.mode_at(node), like=like)
-        if fragment is not None and "val" in node.meta:
-            picks = [user for user in node.users if links.picked(scope, user)]
-            used = [user.args[1] for user in picks if user.users] if len(picks) == len(node.users) else None
-            table.check(op, self.table[op], fragment, scope.info(node), used)
-        return fragment
+        if "val" not in node.meta:
+            return self.for_call(scope.fakes, op, call, mode=scope.mode_at(node), like=like)
+        expected, used = scope.info(node), None
+        if isinstance(expected, list | tuple) and all(links.picked(scope, user) for user in node.users):
+            used = [user.args[1] for user in node.users if user.users]
+        return self.for_call(scope.fakes, op, call, (expected, used), mode=scope.mode_at(node), like=like)
 
     def for_call(
-        self, fakes: Fakes, op: OpOverload, call: Call, *, mode: Mode = DEFAULT_MODE, like: Info = None
+        self,
+        fakes: Fakes,
+        op: Operator,
+        call: Call,
+        expected: tuple[Info, Container[object] | None] | None = None,
+        *,
+        mode: Mode = DEFAULT_MODE,
+        like: Info = None,
     ) -> Fragment | None:
         """The entry for `op` on described arguments, with the strides of `like` if given. None keeps the op.
 
         For an op that writes nothing the fragment is functional. Otherwise it holds the entry's writes.
+        `expected` is the op's result, and which parts of it count.
         """
-        mode = Mode(autocast=mode.autocast)
-        named = dict(effects.signature(op).defaults) | effects.by_name(op, call.args, call.kwargs)
-        # The order of the keywords is the order of the fragment's inputs.
-        order = tuple(name for name, value in call.kwargs.items() if leaves(value, record.VARIABLE))
-        build = functools.partial(self._build, fakes, op, call, mode, like)
-        return self._cache.get(op, (mode, key_of(named), order, key_of(like)), build)
+        mode = Mode(autocast=mode.autocast) if mode is not DEFAULT_MODE else mode
+        signature = mode, _key(op, call), key_of(like)
+        fallback = None
+        for index, entry in enumerate(self.entries(op)):
+            build = functools.partial(self._build, fakes, op, entry, call, mode, like)
+            try:
+                fragment = self._cache.get(op, signature, index, build)
+                if fragment is not None and expected is not None:
+                    table.check(op, entry, fragment, *expected)
+            except DecompositionError as error:
+                if self.policy.legal is None or self._fatal is not None or self._is_callers(op, entry):
+                    self._fatal = error
+                    raise
+                self.failures[op] = error
+                continue
+            if fragment is not None and (self.policy.legal is None or fragment.holds_only(self.policy.legal)):
+                return fragment
+            if fallback is None and fragment is not None and fragment.holds_only(self._is_worth_naming):
+                fallback = fragment
+        return fallback
 
     def opened(self, scope: Scope, node: Node, call: Call) -> Fragment | None:
         """The calls that a Python-level or composite call makes."""
         op, mode = _torch.aten_op(node.target), scope.mode_at(node)
         stays_high_level = not self.look_inside and (op is None or self.keep_composites)
-        function = record.as_function(scope, node)
-        if op is not None and not mode.casts(op):
-            symbolic = is_symbolic(call)
-            function = lambda args, kwargs, _: _torch.run_composite(op, args, kwargs, symbolic=symbolic)  # noqa: E731
+
+        def function(args: Sequence[object], kwargs: Mapping[str, object], state: object) -> object:
+            if op is None or mode.casts(op):
+                return record.as_function(scope, node)(args, kwargs, state)
+            return _torch.run_composite(op, args, kwargs, symbolic=is_symbolic(call))
 
         def keep(inner: OpOverload) -> bool:
-            return stays_high_level or inner in self.table
+            return stays_high_level or bool(self.entries(inner))
 
         def build() -> Fragment:
             try:
-                with self._guarded(scope.fakes):
-                    fragment = Fragment.of(record.record(scope.fakes, function, call, {}, keep=keep, mode=mode))
+                recording = record.record(scope.fakes, function, call, {}, keep=keep, mode=mode)
             except FakeRunError as error:
                 raise Unsupported(f"It does not run on fake tensors ({error}). Use the out-of-place op.") from error
+            fragment = Fragment.of(recording)
             self._finish(fragment.scope, Finish.EXPANDED)
             return fragment.renewed()
 
-        return self._cache.get(record.callee(scope, node), (Finish.EXPANDED, mode, key_of(call)), build)
+        return self._cache.get(record.callee(scope, node), (mode, key_of(call)), None, build)
 
-    def _build(self, fakes: Fakes, op: OpOverload, call: Call, mode: Mode, like: Info) -> Fragment | None:
-        entry = self.table[op]
-        writes = effects.call_writes(op, call.args, call.kwargs)
-        # Under autocast the entry sees what the kernel would: the op's own casts come first.
-        function = op if mode.casts(op) else table.as_write(op, entry) if writes else entry
+    def _build(self, fakes: Fakes, op: Operator, entry: Entry, call: Call, mode: Mode, like: Info) -> Fragment | None:
+        function, writes = entry, False
+        if isinstance(op, OpOverload) and (writes := effects.call_writes(op, call.args, call.kwargs)):
+            function = table.as_write(op, entry)
+        if mode.casts(op):  # The entry sees what the kernel would: the op's own casts come first.
+            function = op
         run = functools.partial(record.record, fakes, args=call.args, kwargs=call.kwargs, keep=self._keeps, mode=mode)
+        for body in leaves(call.args, GraphModule):  # The entry may call it, and it has been edited.
+            recompile_all(body)
+        strict = self.policy.guards is Guards.OWN and self._is_callers(op, entry)
         try:
-            with self._guarded(fakes):
+            with no_narrowing(fakes.shape_env if strict else None):
                 recording = run(function)
                 # Writes to arguments are dropped below, but an expanded tensor cannot be written at all.
                 if not writes and any(map(may_overlap_itself, recording.written_inputs())):
                     recording = run(table.on_dense_arguments(function))
             if recording.result is NotImplemented:
                 return None
-            fragment = Fragment.of(recording, like)
+            fragment = Fragment.of(recording, like, Origin(str(op), table.name_of(op, entry)))
             finish = Finish.EXPANDED if writes else Finish.FUNCTIONAL if like is None else Finish.LAID_OUT
             self._finish(fragment.scope, finish)
         except DecompositionError:
@@ -119,8 +167,21 @@ class Builder:
             raise table.failure(op, entry, f"It raised {error}") from error.__cause__
         return fragment.renewed()
 
-    def _guarded(self, fakes: Fakes) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self.policy.guards is Guards.TRACER else no_new_guards(fakes.shape_env)
+    def _is_worth_naming(self, node: Node) -> bool:
+        """Where no way succeeds, the ATen op tells a backend more than the prim that it leads to."""
+        op = _torch.aten_op(node.target)
+        return op is None or op.namespace != "prims" or not self.applies_to(node)
+
+    def _is_callers(self, op: Operator, entry: Entry) -> bool:
+        return self.table.get(op) is entry and not table.is_stock(op, entry)
 
     def _keeps(self, composite: OpOverload) -> bool:
-        return self.keep_composites or composite in self.table
+        return self.keep_composites or bool(self.entries(composite))
+
+
+def _key(op: Operator, call: Call) -> Hashable:
+    if not isinstance(op, OpOverload):
+        return key_of(call)
+    named = {**effects.signature(op).defaults, **effects.by_name(op, call.args, call.kwargs)}
+    # The order of the keywords is the order of the fragment's inputs.
+    return key_of(named), tuple([name for name, value in call.kwargs.items() if leaves(value, record.VARIABLE)])

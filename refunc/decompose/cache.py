@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Callable, Hashable
 
@@ -12,34 +13,42 @@ _DEEPEST = 40
 
 
 class FragmentCache:
-    def __init__(self) -> None:
+    """A cycle voids every fragment along it. While `searching`, it only leaves its op whole, so that others try on."""
+
+    def __init__(self, *, searching: bool) -> None:
+        self._searching = searching
         self._built: dict[Hashable, Fragment | None] = {}
         self.active: list[tuple[Hashable, Hashable]] = []
-        self._cycle: int | None = None  # The depth of the call that was met again. What is built below it is void.
+        self._cycle: int | None = None  # The least depth of a call that was met again.
 
-    def get(self, op: Hashable, signature: Hashable, build: Callable[[], Fragment | None]) -> Fragment | None:
-        """What `build` gives, or None if building it needs this very call again."""
-        key = op, signature
-        if key in self._built:
+    def get(
+        self, op: Hashable, signature: Hashable, way: int | None, build: Callable[[], Fragment | None]
+    ) -> Fragment | None:
+        """What `build` gives, or None if building it needs this very call again. `way` counts the op's entries."""
+        key = op, signature, way
+        with contextlib.suppress(KeyError):
             return self._built[key]
-        if self._cycle is None:
-            self._cycle = self._start_of_cycle(key)
-        if self._cycle is not None:
+        earlier = self._cycle
+        if earlier is not None and not self._searching:
             return None
-        self.active.append(key)
+        if (start := self._start_of_cycle((op, signature))) is not None:
+            self._cycle = _least(earlier, start)
+            return None
+        self.active.append((op, signature))
+        self._cycle = None
         try:
             fragment = build()
         finally:
             self.active.pop()
-            cycle, self._cycle = self._cycle, None
-        if cycle is not None and cycle < len(self.active):
-            self._cycle = cycle
-            return None
-        if cycle is not None:
+            cycle, still_open = self._cycle, self._cycle is not None and self._cycle < len(self.active)
+            self._cycle = _least(earlier, cycle if still_open else None)
+        if cycle is not None and not self._searching:
             fragment = None
-            message = f"the decomposition table has a cycle: {op} leads back to itself, so it was kept"
-            warnings.warn(message, DecompositionCycleWarning, stacklevel=2)
-        if fragment is None or not fragment.data_dependent:  # Each call needs symbols of its own.
+            if not still_open:
+                message = f"the decomposition table has a cycle: {op} leads back to itself, so it was kept"
+                warnings.warn(message, DecompositionCycleWarning, stacklevel=2)
+        # Each call that depends on the data needs symbols of its own.
+        if not still_open and (fragment is None or not fragment.data_dependent):
             self._built[key] = fragment
         return fragment
 
@@ -50,3 +59,7 @@ class FragmentCache:
             return None
         ops = [each for each, _ in self.active]  # It never repeats a call, but it never ends either.
         return next((depth for depth, each in enumerate(ops) if ops.count(each) > 1), 0)
+
+
+def _least(*depths: int | None) -> int | None:
+    return min((depth for depth in depths if depth is not None), default=None)

@@ -6,12 +6,16 @@ functional and decomposed in turn.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 from refunc.decompose.apply import decompose
 from refunc.decompose.builder import Builder, Finish
 from refunc.decompose.expand import expand
-from refunc.decompose.policy import Policy
+from refunc.decompose.guards import assuming
+from refunc.decompose.inline import inline_regions
+from refunc.decompose.policy import Guards, Policy
+from refunc.decompose.prune import prune
 from refunc.ir.commit import Renamed, composed
 from refunc.ir.scope import Scope
 from refunc.removal.exits import CopyBack, Discarded, Exit
@@ -22,28 +26,42 @@ class Engine:
     def __init__(self, policy: Policy) -> None:
         self.policy, self.builder = policy, Builder(policy, self._finish)
 
-    def run(self, scope: Scope, exit: Exit, watched: Sequence[str] = (), *, loose_outputs: bool = False) -> Report:
+    def run(self, scope: Scope, exit: Exit, watched: Sequence[str] = ()) -> Report:
         """Edit the graph, without generating code. A refusal may come after some edits."""
+        with self._assuming(scope):
+            renamed, returned = self._run(scope, exit, watched)
+        if self.policy.prune:
+            renamed = composed(renamed, prune(scope.module, {(renamed or {}).get(name, name) for name in watched}))
+        return Report(renamed, returned)
+
+    def _run(self, scope: Scope, exit: Exit, watched: Sequence[str] = (), *, loose_outputs: bool = False) -> Report:
         renamed = expand(self.builder, scope, copies_back=isinstance(exit, CopyBack))
         watched = [(renamed or {}).get(name, name) for name in watched]
         keep = None if isinstance(exit, Discarded) else self.policy.keep
         report = remove_writes(scope.renewed(), exit, watched, keep)
         renamed = composed(renamed, report.renamed)
+        if self.policy.inlined is not None:
+            renamed = composed(renamed, inline_regions(scope.renewed(), self.policy.inlined))
         return Report(
             composed(renamed, decompose(self.builder, scope.renewed(), loose_outputs=loose_outputs)), report.returned
         )
 
     def apply_table(self, scope: Scope) -> Renamed:
         """Only decompose, for a table whose entries return new tensors. Writes stay as they are."""
-        opened = expand(self.builder, scope, writes=False)
-        return composed(opened, decompose(self.builder, scope.renewed()))
+        with self._assuming(scope):
+            opened = expand(self.builder, scope, writes=False)
+            return composed(opened, decompose(self.builder, scope.renewed()))
 
     def expand(self, scope: Scope) -> Renamed:
         """Only the first step: afterwards every write is one plain op."""
-        return expand(self.builder, scope)
+        with self._assuming(scope):
+            return expand(self.builder, scope)
+
+    def _assuming(self, scope: Scope) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.policy.guards is Guards.TRACER else assuming(scope.fakes)
 
     def _finish(self, scope: Scope, finish: Finish) -> None:
         if finish is Finish.EXPANDED:
-            self.expand(scope)
+            expand(self.builder, scope)
         else:
-            self.run(scope, Discarded(), loose_outputs=finish is Finish.FUNCTIONAL)
+            self._run(scope, Discarded(), loose_outputs=finish is Finish.FUNCTIONAL)

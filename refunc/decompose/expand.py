@@ -25,7 +25,7 @@ def expand(builder: Builder, scope: Scope, *, copies_back: bool = False, writes:
     """Afterwards every write is one plain op. With `writes=False`, only table ops are brought to light."""
     inside = [expand(builder, inner, writes=writes) for inner in inner_scopes(scope)]
     chosen = _hidden_writes(builder, scope, copies_back) if writes else set()
-    if builder.table:
+    if builder.policy.decomposes:
         chosen |= {node for node in scope.graph.nodes if _hides_entry(builder, scope, node)}
     if not chosen and all(each is None for each in inside):
         return None
@@ -40,14 +40,16 @@ def _hidden_writes(builder: Builder, scope: Scope, copies_back: bool) -> set[Nod
         chosen |= _modules_reading_state(scope, found, chosen)
     for node in set(found.writes).difference(scan.write_backs(scope.module) if copies_back else ()):
         op = _torch.aten_op(node.target)
+        if builder.keeps_write(node):
+            continue
         if op is not None and (_has_entry(builder, op) or functional_forms.needs_expansion(op)):
             chosen.add(node)
     return chosen
 
 
 def _has_entry(builder: Builder, op: OpOverload) -> bool:
-    entry = builder.table.get(op)
-    return entry is not None and not (effects.signature(op).metadata and _torch.is_stock_entry(op, entry))
+    entries = builder.entries(op)
+    return bool(entries) and not (effects.signature(op).metadata and _torch.is_stock_entry(op, entries[0]))
 
 
 def _modules_reading_state(scope: Scope, found: scan.Suspects, writing: set[Node]) -> set[Node]:
@@ -62,10 +64,10 @@ def _modules_reading_state(scope: Scope, found: scan.Suspects, writing: set[Node
 
 
 def _hides_entry(builder: Builder, scope: Scope, node: Node) -> bool:
-    if not node.op.startswith("call") or subgraphs.name_of(node) or effects.is_transform(node.target):
-        return False
     op = _torch.aten_op(node.target)
-    if op is not None and (op in builder.table or not (builder.look_inside and _torch.is_composite(op))):
+    if op is not None and (not builder.look_inside or builder.entries(op) or not _torch.is_composite(op)):
+        return False
+    if not node.op.startswith("call") or subgraphs.name_of(node) or effects.is_transform(node.target):
         return False
     if "val" not in node.meta or links.picked(scope, node) or not leaves(scope.info(node), Layout):
         return False
@@ -76,7 +78,7 @@ def _hides_entry(builder: Builder, scope: Scope, node: Node) -> bool:
         recording = record.inspect(scope, node, keep=keep, purpose=id(builder.table))
     except (FakeRunError, Unsupported):
         return False  # It stays whole. If its effects matter, the scan has refused it.
-    return any(op in builder.table for op, _ in recording.calls())
+    return builder.policy.legal is not None or any(builder.entries(op) for op, _ in recording.calls())
 
 
 def _expanded(builder: Builder, sweep: Substitution, node: Node) -> Replacement | None:

@@ -6,10 +6,10 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from refunc import _torch
@@ -19,15 +19,19 @@ from refunc.ir import emit
 from refunc.ir.commit import commit
 from refunc.ir.draft import Draft
 from refunc.ir.layout import Info, Layout
+from refunc.ir.modules import copy_module, recompile_all
 from refunc.ir.nested import leaves, mapped
 from refunc.ir.overlap import may_overlap_itself
 from refunc.ir.scope import Scope
 from refunc.ir.sizes import SYMBOLIC, same, same_shape
 from refunc.ir.value import Argument, Value
-from refunc.ops import record
+from refunc.ops import record, subgraphs
 from refunc.ops.record import Recording
+from refunc.ops.selection import Selector
 
 aten = torch.ops.aten
+# The key in the meta of a new node. It holds the `Origin`s that led to the node, outermost first.
+DECOMPOSED_FROM = "decomposed_from"
 
 
 @dataclass(frozen=True)
@@ -35,13 +39,21 @@ class _Output:
     position: int
 
 
+class Origin(NamedTuple):
+    """One step of a decomposition: an op, and the name of the entry that replaced it."""
+
+    op: str
+    entry: str
+
+
 @dataclass(frozen=True)
 class Fragment:
     scope: Scope
     shape: object  # How the graph's flat outputs are nested in the result.
+    origin: Origin | None = None  # None for a call that was only opened.
 
     @classmethod
-    def of(cls, recording: Recording, like: Info = None) -> Fragment:
+    def of(cls, recording: Recording, like: Info = None, origin: Origin | None = None) -> Fragment:
         """The recorded calls as a graph, whose results get the layouts in `like`."""
         draft = recording.draft
         flat: list[Argument] = []
@@ -55,10 +67,10 @@ class Fragment:
         shape = mapped(slot, _laid_out(draft, recording.result, like))
         draft.rewire(draft.scope.graph.output_node(), (tuple(flat),), {})
         commit(draft)
-        return cls(draft.scope.renewed(), shape)
+        return cls(draft.scope.renewed(), shape, origin)
 
     def renewed(self) -> Fragment:
-        return Fragment(self.scope.renewed(), self.shape)
+        return Fragment(self.scope.renewed(), self.shape, self.origin)
 
     def _nested(self, flat: Sequence[object]) -> Any:
         return mapped(lambda leaf: flat[leaf.position] if type(leaf) is _Output else leaf, self.shape)
@@ -71,6 +83,12 @@ class Fragment:
     @cached_property
     def data_dependent(self) -> bool:
         return any(node.meta.get("unbacked_bindings") for node in self.scope.graph.nodes)
+
+    def holds_only(self, legal: Selector) -> bool:
+        if legal not in self.scope.cache:
+            nodes = (node for each in subgraphs.all_modules(self.scope.module) for node in each.graph.nodes)
+            self.scope.cache[legal] = all(map(legal, nodes))
+        return self.scope.cache[legal]
 
     @cached_property
     def _steps(self) -> list[tuple[Node, Node | None, bool]]:
@@ -92,23 +110,25 @@ class Fragment:
         slots = self.scope.graph.find_nodes(op="placeholder")
         return dict(zip(slots, inputs)) | {slot: slot.meta["val"] for slot in slots[len(inputs) :]}
 
-    def inline(self, draft: Draft, inputs: Sequence[Argument]) -> Argument:
-        values = self._bound(inputs)
+    def inline(self, draft: Draft, inputs: Sequence[Argument], chains: dict[Value, tuple[Origin, ...]]) -> Argument:
+        """Draft the fragment's calls, and note in `chains` which entries led to each."""
+        values, own = self._bound(inputs), (self.origin,) if self.origin else ()
         for node, viewed, needed in self._steps:
             args, kwargs = mapped(
                 lambda leaf: values[leaf] if isinstance(leaf, Node) else leaf, (node.args, node.kwargs)
             )
             if node.op == "get_attr":
-                values[node] = draft.attribute(self.scope.attribute(node), self.scope.info(node), "_constant")
+                values[node] = _fetched(draft, self.scope.attribute(node), self.scope.info(node))
             elif node.target is operator.getitem:
                 values[node] = draft.item(*args)
-            elif _is_size(node):  # The graph around may have computed it already.
+            elif record.computes_size(node):  # The graph around may have computed it already.
                 values[node] = node.meta["val"]
             elif node.op == "call_function":
                 values[node] = draft.call(
                     node.target, args, kwargs, self.scope.info(node), values[viewed] if viewed else None
                 )
                 values[node].live = needed
+                chains[values[node]] = own + node.meta.get(DECOMPOSED_FROM, ())
                 if bindings := node.meta.get("unbacked_bindings"):
                     draft.introduce(values[node], bindings)
         return self._nested(args[0])
@@ -131,12 +151,11 @@ class Fragment:
         return self._nested(args[0])
 
 
-def _is_size(node: Node) -> bool:
-    """Whether the node only reads or computes a symbolic number."""
-    if node.op != "call_function" or not isinstance(node.meta.get("val"), SYMBOLIC):
-        return False
-    op = _torch.aten_op(node.target)
-    return op is None or op.overloadpacket in record.SIZE_QUERIES
+def _fetched(draft: Draft, content: torch.Tensor | torch.nn.Module, info: Info) -> Value:
+    if isinstance(content, GraphModule):  # Each call gets its own, since later steps edit subgraphs in place.
+        body = copy_module(content)
+        return draft.attribute(body, body, "subgraph")
+    return draft.attribute(content, info, "_constant")
 
 
 def _laid_out(draft: Draft, value: Argument, wanted: Info) -> Argument:
@@ -152,8 +171,11 @@ def _laid_out(draft: Draft, value: Argument, wanted: Info) -> Argument:
     return emit.copy(draft, value, wanted) if misplaced else value
 
 
-def _constant(tensor: torch.Tensor) -> torch.Tensor:
+def _constant(tensor: torch.Tensor | GraphModule) -> torch.Tensor | GraphModule:
     """A constant as ops if it is small: torch 2.13 loses the constants that a decomposition makes."""
+    if isinstance(tensor, GraphModule):
+        recompile_all(tensor)
+        return tensor
     if tensor.numel() > 64 or tensor.numel() == 0 or tensor.is_meta:
         return aten.lift_fresh_copy.default(tensor)
     with _torch.isolated():

@@ -1,60 +1,93 @@
-"""Keeping traced code from narrowing the sizes that a graph serves."""
+"""The conditions on sizes that entries rest on. Each is proved, or checked when the result is called."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import sympy
+import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from refunc import _torch
-from refunc.errors import Unsupported
+from refunc.errors import DecompositionError, Unsupported
+from refunc.ir.commit import commit
+from refunc.ir.draft import Draft
+from refunc.ir.fakes import Fakes
+from refunc.ir.scope import Scope
 
 _MOST_TRIALS = 600
 
 
 @contextlib.contextmanager
-def no_new_guards(shape_env: ShapeEnv | None) -> Iterator[None]:
-    """Drop the guards that the body adds, and refuse if some allowed size would fail one.
+def assuming(fakes: Fakes) -> Iterator[None]:
+    """Move the guards that the body adds from the shape environment, which is the caller's, to `fakes.assumed`."""
+    if fakes.shape_env is None:
+        yield
+        return
+    with _torch.guards_rolled_back(fakes.shape_env) as added:
+        yield
+    fakes.assumed.extend(guard for guard in added if not _torch.always_holds(fakes.shape_env, guard))
 
-    torch records many guards that hold at every size but that it cannot prove, so each is tried on
-    small and large sizes, the ends of the ranges, and the sizes next to its constants.
-    """
+
+def assert_in_graph(scope: Scope, guards: Collection[sympy.Basic]) -> None:
+    """Make the graph check these conditions before it does anything else."""
+    if not guards:
+        return
+    draft = Draft(scope)
+    draft.at(next(node for node in scope.graph.nodes if node.op not in ("placeholder", "get_attr")))
+    for guard in dict.fromkeys(guards):
+        arguments = _torch.condition_of(scope.fakes.symbols, guard), f"A decomposition holds only where {guard}"
+        try:
+            draft.call(torch.ops.aten._assert_scalar.default, arguments, {}, None).live = True
+        except Unsupported as reason:
+            raise DecompositionError(f"a decomposition holds only where {guard}\n  {reason}") from None
+    commit(draft)
+
+
+@contextlib.contextmanager
+def no_narrowing(shape_env: ShapeEnv | None) -> Iterator[None]:
+    """Refuse if the body adds a guard that some allowed size is seen to fail. Finding none proves nothing."""
     if shape_env is None:
         yield
         return
-    with _torch.guards_rolled_back(shape_env) as added:
-        yield
-    for guard in added:
-        if (sizes := _counterexample(shape_env, guard)) is not None:
+    facts, ranges = [guard.expr for guard in shape_env.guards], dict(shape_env.var_to_range)
+    yield
+    for guard in shape_env.guards[len(facts) :]:
+        choices = {
+            symbol: _sizes_to_try(shape_env, symbol, ranges.get(symbol) or shape_env.var_to_range[symbol], guard.expr)
+            for symbol in sorted(guard.expr.free_symbols, key=str)
+        }
+        if (sizes := _counterexample(guard.expr, facts, choices)) is not None:
             where = ", ".join(f"{symbol} = {size}" for symbol, size in sizes.items())
             raise Unsupported(
-                f"It holds only where {guard}, but the graph also serves {where}. "
+                f"It holds only where {guard.expr}, but the graph also serves {where}. "
                 "Do not branch on a dynamic size, or narrow the range of that dimension."
             )
 
 
-def _counterexample(shape_env: ShapeEnv, guard: sympy.Basic) -> dict[sympy.Symbol, sympy.Integer] | None:
-    symbols = sorted(guard.free_symbols, key=str)
-    facts = [each.expr for each in shape_env.guards if each.expr.free_symbols <= guard.free_symbols]
-    choices = [_sizes_to_try(shape_env, symbol, guard) for symbol in symbols]
-    trials = list(itertools.islice(itertools.product(*choices), _MOST_TRIALS))
+def _counterexample(
+    guard: sympy.Basic, known: Sequence[sympy.Basic], choices: Mapping[sympy.Symbol, Sequence[int]]
+) -> dict[sympy.Symbol, sympy.Integer] | None:
+    facts = [each for each in known if each.free_symbols <= guard.free_symbols]
+    trials = list(itertools.islice(itertools.product(*choices.values()), _MOST_TRIALS))
     if len(trials) == _MOST_TRIALS:
         generator = random.Random(0)
-        trials = [tuple(map(generator.choice, choices)) for _ in trials]
+        trials = [tuple(map(generator.choice, choices.values())) for _ in trials]
     for trial in trials:
-        sizes = dict(zip(symbols, map(sympy.Integer, trial)))
+        sizes = dict(zip(choices, map(sympy.Integer, trial)))
         with contextlib.suppress(ZeroDivisionError):
             if not guard.xreplace(sizes) and all(fact.xreplace(sizes) for fact in facts):
                 return sizes
     return None
 
 
-def _sizes_to_try(shape_env: ShapeEnv, symbol: sympy.Symbol, guard: sympy.Basic) -> list[int]:
-    bounds = shape_env.var_to_range[symbol]
+def _sizes_to_try(
+    shape_env: ShapeEnv, symbol: sympy.Symbol, bounds: _torch.ValueRanges, guard: sympy.Basic
+) -> list[int]:
+    """Small and large sizes, the ends of the range, and the sizes next to the guard's constants."""
     landmarks = {int(n) for n in guard.atoms(sympy.Integer)} | {2, 5, 8, 17, 64, 1000}
     landmarks |= {int(n) for n in (bounds.lower, bounds.upper) if n.is_Integer}
     landmarks |= {int(_torch.example_values(shape_env).get(symbol, 2))}

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from refunc._torch import OpOverload
-from refunc.decompose.table import Entry
+from refunc.decompose.table import Entry, Operator
 from refunc.ops.selection import Selector
 
 
@@ -22,14 +23,23 @@ class Composites(enum.Enum):
 class Guards(enum.Enum):
     """Who answers for the shape guards that an entry adds."""
 
-    OWN = enum.auto()
+    OWN = enum.auto()  # The result checks them. A caller's entry that is seen to fail at an allowed size is refused.
+    CHECKED = enum.auto()  # The result checks them, and nothing is refused, as in torch's own lowering.
     TRACER = enum.auto()  # A trace is under way, and records them.
 
 
 @dataclass(frozen=True)
 class Policy:
-    table: dict[OpOverload, Entry] = field(default_factory=dict)
+    table: dict[Operator, Entry] = field(default_factory=dict)
     composites: Composites = Composites.AS_IN_GRAPH
     guards: Guards = Guards.OWN
     only: Selector | None = None  # Which nodes of the caller's graph to decompose, if not all.
     keep: Selector | None = None  # The writes that stay in place.
+    fallback: Callable[[OpOverload], Sequence[Entry]] | None = None  # More entries for an op, after the table's.
+    legal: Selector | None = None  # Nodes that stay whole. If given, an entry that leaves others gives way to the next.
+    inlined: Selector | None = None  # The regions, such as those of no_grad, whose nodes move into the graph around.
+    prune: bool = False  # Whether dead code goes, the caller's too.
+
+    @property
+    def decomposes(self) -> bool:
+        return bool(self.table) or self.fallback is not None

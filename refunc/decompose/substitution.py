@@ -10,7 +10,7 @@ import sympy
 from torch.fx import Node
 
 from refunc import _torch
-from refunc.decompose.fragments import Fragment
+from refunc.decompose.fragments import DECOMPOSED_FROM, Fragment, Origin
 from refunc.ir.commit import Renamed, commit
 from refunc.ir.draft import Draft
 from refunc.ir.layout import Info, Layout, described
@@ -32,6 +32,7 @@ class Substitution:
     def __init__(self, scope: Scope) -> None:
         self.scope, self.draft = scope, Draft(scope)
         self._values: dict[Node, Argument] = {}
+        self._chains: dict[Value, tuple[Origin, ...]] = {}
 
     def run(self, replace: Callable[[Node], Replacement | None], inside: Sequence[Renamed]) -> Renamed:
         """Replace the calls that `replace` answers for. `inside` is what became of the subgraphs."""
@@ -43,7 +44,13 @@ class Substitution:
                 draft.replaced[node] = found.result if type(found.result) is Value else None
             elif values and not values.keys().isdisjoint(node.all_input_nodes):
                 draft.rewire(node, *mapped(self._current, (node.args, node.kwargs)))
-        return commit(draft) if values or any(each is not None for each in inside) else None
+        if not values:
+            return None if all(each is None for each in inside) else {}
+        renamed = commit(draft)
+        for value, chain in self._chains.items():
+            if value.node is not None and chain:
+                value.node.meta[DECOMPOSED_FROM] = value.node.meta.get(DECOMPOSED_FROM, ()) + chain
+        return renamed
 
     def call_of(self, node: Node) -> tuple[Call, list[Argument]]:
         """The node's described call, and the values of the variables in it."""
@@ -67,7 +74,7 @@ class Substitution:
     def inline(self, node: Node, fragment: Fragment, inputs: Sequence[Argument]) -> Argument:
         if node.meta.get("unbacked_bindings"):
             _adopt_symbols(fragment, self.scope.info(node), node.meta["unbacked_bindings"])
-        return fragment.inline(self.draft, inputs)
+        return fragment.inline(self.draft, inputs, self._chains)
 
     def _picked(self, node: Node) -> Replacement | None:
         """For a `getitem` on a node that was replaced, its part of the new result."""

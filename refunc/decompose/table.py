@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
@@ -23,29 +24,43 @@ Operator = OpOverload | _torch.HigherOrderOperator
 Table = Mapping[Any, Entry]
 
 
-def read_table(table: Table | None) -> dict[OpOverload, Entry]:
+def read_table(table: Table | None) -> dict[Operator, Entry]:
     """The table with one key per overload. An entry for an overload wins over one for its packet."""
     if table is None:
         return {}
     if not isinstance(table, Mapping):
         raise InputError(f"a decomposition table maps ops to functions; got {type(table).__name__}")
-    packets: dict[OpOverload, Entry] = {}
-    exact: dict[OpOverload, Entry] = {}
+    packets: dict[Operator, Entry] = {}
+    exact: dict[Operator, Entry] = {}
     for key, entry in table.items():
         if not callable(entry):
             raise InputError(f"the table entry for {key} is not a function; got {type(entry).__name__}")
-        if (op := _torch.aten_op(key)) is not None:
+        if (op := operator_of(key)) is not None:
             exact[op] = entry
         elif isinstance(key, _torch.OpOverloadPacket):
             packets.update({op: entry for op in _torch.overloads(key) if not effects.signature(op).outs})
-        elif not isinstance(key, _torch.HigherOrderOperator):
+        else:
             raise InputError(f"the table key {key!r} is not an operator. Use one such as torch.ops.aten.silu.default.")
     return packets | exact
 
 
-def failure(op: OpOverload, entry: Entry, reason: object) -> DecompositionError:
-    name = getattr(entry, "__name__", type(entry).__name__)
-    return DecompositionError(f"the table entry `{name}` for {op} cannot be used\n  {reason}")
+def operator_of(target: object) -> Operator | None:
+    """The key under which a table would hold an entry for this target."""
+    return target if isinstance(target, _torch.HigherOrderOperator) else _torch.aten_op(target)
+
+
+def is_stock(op: Operator, entry: Entry) -> bool:
+    return isinstance(op, OpOverload) and _torch.is_stock_entry(op, entry)
+
+
+def name_of(op: Operator, entry: Entry) -> str:
+    if isinstance(entry, functools.partial):
+        return "composite kernel" if is_stock(op, entry) else name_of(op, entry.func)
+    return getattr(entry, "__name__", type(entry).__name__)
+
+
+def failure(op: Operator, entry: Entry, reason: object) -> DecompositionError:
+    return DecompositionError(f"the table entry `{name_of(op, entry)}` for {op} cannot be used\n  {reason}")
 
 
 def as_write(op: OpOverload, entry: Entry) -> Entry:
@@ -78,7 +93,7 @@ def on_dense_arguments(entry: Entry) -> Entry:
     return lambda *args, **kwargs: entry(*mapped(spread, args), **mapped(spread, kwargs))
 
 
-def check(op: OpOverload, entry: Entry, fragment: Fragment, expected: Info, used: Container[object] | None) -> None:
+def check(op: Operator, entry: Entry, fragment: Fragment, expected: Info, used: Container[object] | None) -> None:
     """Refuse an entry whose result cannot stand for the op's. `used` limits which of several results count."""
     try:
         _check_result(fragment.result, expected, used, any_size=fragment.data_dependent)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -12,7 +11,6 @@ from refunc.ir.fakes import Fakes
 from refunc.ir.layout import layout_of
 from refunc.ir.scope import fetch
 from refunc.ops import subgraphs
-from refunc.ops.subgraphs import Runs
 
 
 def tensor_attributes(module: GraphModule) -> list[Node]:
@@ -26,7 +24,7 @@ def hoist_constants(module: GraphModule, fakes: Fakes) -> None:
     for node in nodes:
         flow = subgraphs.flow_of(node)
         bodies = [subgraphs.body_of(each) for each in flow.bodies]
-        if flow.runs is Runs.UNKNOWN or any(used.count(body) > 1 for body in bodies):
+        if not flow.takes_more_operands or any(used.count(body) > 1 for body in bodies):
             continue
         for body in bodies:
             hoist_constants(body, fakes)
@@ -37,7 +35,7 @@ def hoist_constants(module: GraphModule, fakes: Fakes) -> None:
                 slots = {each: _add_placeholder(each, fakes.tensor(layout_of(tensor))) for each in bodies}
                 constant.replace_all_uses_with(slots[body])
                 body.graph.erase_node(constant)
-                _add_operand(module, node, flow.runs, tensor, slots[body].meta["val"])
+                _add_operand(module, node, tensor, slots[body].meta["val"])
             for name in names:
                 delattr(body, name)
 
@@ -49,14 +47,10 @@ def _add_placeholder(body: GraphModule, value: torch.Tensor) -> Node:
     return slot
 
 
-def _add_operand(module: GraphModule, node: Node, runs: Runs, tensor: torch.Tensor, value: torch.Tensor) -> None:
+def _add_operand(module: GraphModule, node: Node, tensor: torch.Tensor, value: torch.Tensor) -> None:
     name = next(name for index in itertools.count() if not hasattr(module, name := f"_constant_{index}"))
     setattr(module, name, tensor)
     with module.graph.inserting_before(node):
         operand = module.graph.create_node("get_attr", name)
     operand.meta["val"] = value
-    args: Any = node.args
-    if runs is Runs.ONCE:
-        node.args = (*args, operand)
-    else:
-        node.args = (*args[:-1], (tuple if isinstance(args[-1], tuple) else list)([*args[-1], operand]))
+    node.args = subgraphs.with_operand(node, operand)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -21,10 +22,11 @@ from torch.fx import GraphModule, Node
 
 from refunc import _torch
 from refunc.aliasing import scan
+from refunc.decompose import guards, prune
 from refunc.driver.constants import hoist_constants, tensor_attributes
 from refunc.errors import InputError
 from refunc.ir.layout import layout_of
-from refunc.ir.scope import Placement, Scope
+from refunc.ir.scope import Placement, Scope, fake_mode_of
 from refunc.ops import effects, subgraphs
 from refunc.removal.exits import AsMutations, Exit
 
@@ -102,6 +104,8 @@ def rebuilt(
             specs[slot] = dataclasses.replace(specs[slot], kind=InputKind.BUFFER, persistent=True)
             state[str(specs[slot].target)] = constants.pop(str(specs[slot].target))
     _separate(scope, {slot: specs[slot] for slot in mutated}, state, constants)
+    assumed = scope.fakes.assumed
+    guards.assert_in_graph(scope, [each for each in assumed if not _torch.checks_on_call(scope.fakes.symbols, each)])
     hoist_constants(module, scope.fakes)
     _mark_empty_results(module)
     _lift_constants(scope, specs, constants, taken={*state, *constants})
@@ -121,7 +125,16 @@ def rebuilt(
         module, module.graph, signature, state, ranges, calls, program.example_inputs, constants, verifiers=verifiers
     )
     _torch.carry_guards(program, result)
+    if assumed:
+        _torch.add_input_guards(result, scope.fakes.symbols, assumed)
     return result
+
+
+def declared_facts(graph: object) -> contextlib.AbstractContextManager[None]:
+    """A context in which what is known of a program's sizes is what the program itself checks."""
+    if isinstance(graph, ExportedProgram) and (mode := fake_mode_of(graph.graph_module)) and mode.shape_env:
+        return _torch.declared_facts_only(graph, mode.shape_env)
+    return contextlib.nullcontext()
 
 
 def _mark_empty_results(module: GraphModule) -> None:
@@ -141,12 +154,12 @@ def _verifiers(given: list[Any], module: GraphModule, functional: bool) -> list[
 
 
 def _has_unread_effect(module: GraphModule) -> bool:
-    """Whether torch takes a call for dead code though it enters a `vmap`, or its subgraph draws random numbers."""
+    """Whether torch takes a call for dead code though it returns nothing, enters a `vmap` or draws in a subgraph."""
     live: set[Node] = set()
     for node in reversed(module.graph.nodes):
         if not live.isdisjoint(node.users) or node.is_impure():
             live.add(node)
-        elif effects.is_transform(node.target) or subgraphs.draws(node):
+        elif effects.is_transform(node.target) or prune.must_stay(node):
             return True
     return False
 

@@ -14,7 +14,7 @@ from refunc.aliasing import scan
 from refunc.decompose.engine import Engine
 from refunc.decompose.policy import Composites, Policy
 from refunc.decompose.table import Table, read_table
-from refunc.driver import edge_dialect
+from refunc.driver import edge_dialect, exported_program
 from refunc.driver.workspace import Graph, Workspace, module_of, uninterrupted, working
 from refunc.ir.commit import commit
 from refunc.ir.modes import DEFAULT_MODE, Mode
@@ -56,9 +56,9 @@ def run_stage(
 ) -> StageResult[Graph]:
     """`functionalize`, which also says whether anything changed."""
     module = module_of(graph)
-    with working():
+    with working(), exported_program.declared_facts(graph):
         found = scan.suspects(module)
-        plain = not policy.table and _is_plain(found)
+        plain = not policy.decomposes and _is_plain(found)
         idle = plain and _only_write_backs(graph, found)
         direct = inplace and plain and graph is module and example_inputs is None
         if direct and (idle or (policy.keep is None and _edited_directly(module, found, mode))):

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from refunc import _torch
+from refunc.decompose import guards
 from refunc.driver import edge_dialect, examples, exported_program
 from refunc.errors import InputError
 from refunc.ir.commit import Renamed, composed
@@ -93,6 +94,7 @@ class Workspace:
                 return built
             vars(self.program).update(vars(built))
             return self.program
+        guards.assert_in_graph(self.scope(), self._fakes.assumed)
         if not inplace:
             return self.compiled()
         uninterrupted(self._take_over)

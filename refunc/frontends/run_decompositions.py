@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-import operator
-from typing import Any
+import functools
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
+from torch.export.graph_signature import InputKind
+from torch.fx import Node
 
-from refunc.decompose.table import Table
-from refunc.driver.run import functionalize
+from refunc import _torch
+from refunc.decompose import defaults
+from refunc.decompose.policy import Composites, Guards, Policy
+from refunc.decompose.table import Table, is_stock
+from refunc.driver.run import run_stage
 from refunc.errors import InputError
 from refunc.frontends import tracer_tables
-from refunc.ops import subgraphs
+from refunc.ir.modes import SWITCHES
+from refunc.ops import effects, subgraphs
 
-aten = torch.ops.aten
+# The regions that torch's method leaves no trace of.
+_INLINED = ("wrap_with_set_grad_enabled", "wrap_with_autocast", "wrap")
 
 
 def run_decompositions(
@@ -24,72 +28,61 @@ def run_decompositions(
 ) -> ExportedProgram:
     """Drop-in for `ExportedProgram.run_decompositions` whose table may hold in-place code.
 
-    refunc removes the writes and applies the caller's own entries. torch then lowers a program that
-    is already functional, so the result has the form that its method gives.
+    The result has the form that torch's method gives, but nothing is traced again, so the nodes that
+    need no lowering keep their names and `meta`.
     """
     if not isinstance(program, ExportedProgram):
         raise InputError(f"expected an ExportedProgram; got {type(program).__name__}")
-    functional = functionalize(program, decompositions=tracer_tables.own_entries(decomp_table))
-    _detach_no_grad_results(functional.graph_module)
-    _keep_unread_draws(functional.graph_module, subgraphs.results_of(functional.graph_module), later_draws=False)
-    table = None if decomp_table is None else tracer_tables.for_stock_tracer(decomp_table)
-    return functional.run_decompositions(table, decompose_custom_triton_ops)
+    if _needs_torch(program):
+        own = Policy(tracer_tables.own_entries(decomp_table), guards=Guards.CHECKED, inlined=_is_inlined)
+        functional = run_stage(program, None, own).graph
+        if not any(map(_is_unread_draw, _nodes(functional))):  # torch would drop it, and so shift every later draw.
+            table = None if decomp_table is None else tracer_tables.for_stock_tracer(decomp_table)
+            return functional.run_decompositions(table, decompose_custom_triton_ops)
+    entries = tracer_tables.originals(decomp_table)
+    policy = Policy(
+        {op: entry for op, entry in entries.items() if not (is_stock(op, entry) and _is_write(op))},
+        Composites.KEPT,
+        Guards.CHECKED,
+        fallback=functools.partial(
+            defaults.like_torch, whole_table=decomp_table is None, triton_ops=decompose_custom_triton_ops
+        ),
+        inlined=_is_inlined,
+        prune=True,
+    )
+    return run_stage(program, None, policy).graph
 
 
-def _detach_no_grad_results(module: GraphModule) -> None:
-    """torch inlines a no_grad region and forgets it, so gradients would flow through its results."""
-    slots = module.graph.find_nodes(op="placeholder")
-    tracked = {slot for slot in slots if getattr(slot.meta.get("val"), "requires_grad", False)}
-    for node in module.graph.nodes:
-        if tracked.isdisjoint(node.all_input_nodes):
-            continue
-        if subgraphs.name_of(node) == "wrap_with_set_grad_enabled" and not node.args[0]:
-            body = subgraphs.body_of(node.args[1])
-            output = body.graph.output_node()
-            output.args = map_arg(output.args, _detached)
-            body.recompile()
-        else:
-            tracked.add(node)
+def _is_inlined(region: Node) -> bool:
+    return subgraphs.name_of(region) in _INLINED
 
 
-def _detached(result: Node) -> Node:
-    if result.op == "placeholder" or not torch.is_tensor(result.meta.get("val")):
-        return result
-    return _call_after(result, aten.detach.default, result.meta["val"])
+def _is_write(op: object) -> bool:
+    return isinstance(op, _torch.OpOverload) and bool(effects.signature(op).written)
 
 
-def _keep_unread_draws(module: GraphModule, results_read: list[Any], later_draws: bool) -> None:
-    """torch drops a draw that nothing reads, which shifts every later one. An assertion counts as a read."""
-    read = {each for each in results_read if isinstance(each, Node)}
-    for node in reversed(list(module.graph.nodes)):
-        if not read.isdisjoint(node.users):
-            read.add(node)
-        if not subgraphs.draws(node):
-            continue
-        flow = subgraphs.flow_of(node)
-        for body in map(subgraphs.body_of, flow.bodies):
-            results = subgraphs.results_of(body)
-            if flow.runs is subgraphs.Runs.ONCE:  # torch inlines it.
-                results = [results[user.args[1]] for user in node.users if user in read]  # type: ignore[index]
-            _keep_unread_draws(body, results, later_draws or flow.runs is subgraphs.Runs.REPEATEDLY)
-        if later_draws:
-            if node not in read and flow.runs is not subgraphs.Runs.ONCE:
-                _assert_on(node)
-            read.add(node)
-        later_draws = True
-    module.recompile()
+def _nodes(program: ExportedProgram) -> list[Node]:
+    return [node for each in subgraphs.all_modules(program.graph_module) for node in each.graph.nodes]
 
 
-def _assert_on(node: Node) -> None:
-    value = node.meta["val"]
-    if isinstance(value, list | tuple) and value:
-        node, value = _call_after(node, operator.getitem, value[0], 0), value[0]
-    if torch.is_tensor(value):
-        _call_after(node, aten._assert_tensor_metadata.default, None, dtype=value.dtype)
+def _is_unread_draw(node: Node) -> bool:
+    return not any(user.users or user.op == "output" for user in node.users) and subgraphs.draws(node)
 
 
-def _call_after(node: Node, op: Any, value: object, *args: int, **kwargs: torch.dtype) -> Node:
-    with node.graph.inserting_after(node):
-        made = node.graph.call_function(op, (node, *args), dict(kwargs))
-    made.meta.update({key: entry for key, entry in node.meta.items() if key != "unbacked_bindings"}, val=value)
-    return made
+def _needs_torch(program: ExportedProgram) -> bool:
+    """Whether the program holds what only a trace takes apart: see notes/lowering.md."""
+    if any(spec.kind in (InputKind.CUSTOM_OBJ, InputKind.TOKEN) for spec in program.graph_signature.input_specs):
+        return True
+    inputs = (slot.meta.get("val") for slot in program.graph.find_nodes(op="placeholder"))
+    if any(isinstance(each, torch.Tensor) and not isinstance(each, _torch.FakeTensor) for each in inputs):
+        return True
+    targets = {id(node.target): node.target for node in _nodes(program) if node.op == "call_function"}
+    return any(map(_takes_a_trace, targets.values()))
+
+
+def _takes_a_trace(target: object) -> bool:
+    if isinstance(target, _torch.OpOverload):
+        return _torch.has_side_effect(target)
+    if isinstance(target, _torch.HigherOrderOperator):
+        return target.name() in ("print", "flat_apply")
+    return effects.is_transform(target) or target in SWITCHES

@@ -9,11 +9,10 @@ import torch
 
 from refunc import _torch
 from refunc._torch import OpOverload
-from refunc.decompose import table
 from refunc.decompose.engine import Engine
 from refunc.decompose.fragments import Fragment
 from refunc.decompose.policy import Composites, Guards, Policy
-from refunc.decompose.table import Entry, Operator, Table, read_table
+from refunc.decompose.table import Entry, Operator, Table, is_stock, read_table
 from refunc.errors import FakeRunError
 from refunc.ir.fakes import Fakes
 from refunc.ir.layout import described
@@ -29,46 +28,49 @@ def functional_decompositions(table: Table) -> dict[Operator, Entry]:
     When a tracer calls an entry, it is recorded on fake tensors, its writes are removed, its result
     gets the strides of the op's, and the outcome is replayed. Equal calls are recorded once.
     """
-    originals = _originals(table)
-    recorder = _Recordings(originals)
+    entries = originals(table)
+    recorder = _Recordings(entries)
     # An entry for an op that writes is meant to write. Tracers that functionalize do so after it, or never call it.
-    wrapped = {
-        op: entry if effects.signature(op).written else _FunctionalEntry(recorder, op, entry)
-        for op, entry in originals.items()
+    return {
+        op: entry
+        if not isinstance(op, OpOverload) or effects.signature(op).written
+        else _FunctionalEntry(recorder, op, entry)
+        for op, entry in entries.items()
     }
-    return {key: entry for key, entry in table.items() if isinstance(key, _torch.HigherOrderOperator)} | wrapped
 
 
 def for_stock_tracer(table: Table | None) -> dict[Operator, Entry]:
     """As `functional_decompositions`, but torch's default entries, which need no help, stay as they are."""
     everything = read_table(table)
-    stock = {op: entry for op, entry in everything.items() if _torch.is_stock_entry(op, entry)}
+    stock = {op: entry for op, entry in everything.items() if is_stock(op, entry)}
     return functional_decompositions({op: entry for op, entry in everything.items() if op not in stock}) | stock
 
 
-def own_entries(table: Table | None) -> dict[OpOverload, Entry]:
+def own_entries(table: Table | None) -> dict[Operator, Entry]:
     """The entries that are not torch's defaults."""
-    return {op: entry for op, entry in _originals(table).items() if not _torch.is_stock_entry(op, entry)}
+    return {op: entry for op, entry in originals(table).items() if not is_stock(op, entry)}
 
 
-def missed_by_tracers(table: Table | None, *, pre_dispatch: bool = False) -> dict[OpOverload, Entry]:
+def missed_by_tracers(table: Table | None, *, pre_dispatch: bool = False) -> dict[Operator, Entry]:
     """The entries that AOTAutograd never calls, as their ops are gone before it consults a table."""
 
-    def is_missed(op: OpOverload) -> bool:
+    def is_missed(op: Operator) -> bool:
+        if not isinstance(op, OpOverload):
+            return True  # A tracer that did call it would keep its writes.
         opened = _torch.can_decompose(op) and not (pre_dispatch and _torch.is_preservable(op))
         return opened or bool(effects.signature(op).written)
 
     return {op: entry for op, entry in own_entries(table).items() if is_missed(op)}
 
 
-def _originals(table: Table | None) -> dict[OpOverload, Entry]:
+def originals(table: Table | None) -> dict[Operator, Entry]:
     return {op: e.original if isinstance(e, _FunctionalEntry) else e for op, e in read_table(table).items()}
 
 
 class _Recordings(threading.local):
     """Recordings hold symbols, so only those for the latest fake mode are kept."""
 
-    def __init__(self, table: dict[OpOverload, Entry]) -> None:
+    def __init__(self, table: dict[Operator, Entry]) -> None:
         self._table = table
         self.running: set[OpOverload] = set()
         self._mode: _torch.FakeTensorMode | None = None
@@ -111,7 +113,5 @@ def _repaired(engine: Engine, fakes: Fakes, op: OpOverload, call: Call) -> Fragm
     with contextlib.suppress(FakeRunError):  # An op that is always decomposed needs no fake kernel.
         expected = fakes.infer(op, call.args, call.kwargs).result
     writes = effects.call_writes(op, call.args, call.kwargs)
-    fragment = engine.builder.for_call(fakes, op, call, like=None if writes else expected)
-    if fragment is not None:  # Later results are often placeholders, even in torch's own entries.
-        table.check(op, engine.policy.table[op], fragment, expected, used=[0])
-    return fragment
+    # Later results are often placeholders, even in torch's own entries.
+    return engine.builder.for_call(fakes, op, call, (expected, [0]), like=None if writes else expected)

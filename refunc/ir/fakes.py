@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -36,6 +37,7 @@ class Fakes:
         self.mode = mode or FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
         self.shape_env = self.mode.shape_env
         self.cache: dict[Hashable, Any] = {}
+        self.assumed: list[sympy.Basic] = []  # Conditions on sizes that the result has to check.
         self._makers: dict[torch.device, Callable[[torch.Tensor], torch.Tensor]] = {}
 
     def tensor(self, layout: Layout, within: torch.Tensor | None = None) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from refunc import _torch
 from refunc._torch import OpOverload
 from refunc.errors import Unsupported
 from refunc.ir import symbols
+from refunc.ir.commit import commit
 from refunc.ir.draft import Draft
 from refunc.ir.fakes import Fakes, is_symbolic, share_storage
 from refunc.ir.layout import Layout, described, key_of, layout_of
@@ -24,6 +26,8 @@ from refunc.ir.scope import Scope
 from refunc.ir.sizes import SYMBOLIC
 from refunc.ir.value import Argument, Value
 from refunc.ops import effects
+from refunc.ops.higher_order.rule import Runs
+from refunc.ops.higher_order.rules import rule_for
 
 aten = torch.ops.aten
 VARIABLE = (Layout, *SYMBOLIC)
@@ -48,13 +52,14 @@ class Recording:
     draft: Draft
     inputs: list[Value]
     result: Argument  # With a Value in place of each tensor.
+    inner_writes: bool = False  # Whether a higher-order op among the calls may write.
 
     def calls(self) -> list[tuple[OpOverload, Value]]:
         return [(call.target, call) for call in self.draft.calls if isinstance(call.target, OpOverload)]
 
     @property
     def writes(self) -> bool:
-        return any(effects.call_writes(op, call.args, call.kwargs) for op, call in self.calls())
+        return self.inner_writes or any(effects.call_writes(op, call.args, call.kwargs) for op, call in self.calls())
 
     def written_inputs(self) -> list[Layout]:
         calls = (call for op, call in self.calls() if effects.signature(op).written)
@@ -69,8 +74,12 @@ def record(
     *,
     keep: Keep = lambda op: False,
     mode: Mode = DEFAULT_MODE,
+    hidden_sizes: bool = True,
 ) -> Recording:
-    """Record `function` on described arguments. Composite ops stay whole only if `keep` says so."""
+    """Record `function` on described arguments. Composite ops stay whole only if `keep` says so.
+
+    With `hidden_sizes`, each symbol that cannot be read off the arguments is one more placeholder.
+    """
     graph = Graph()
 
     def placeholder(leaf: object) -> object:
@@ -82,13 +91,13 @@ def record(
 
     recorder_args, recorder_kwargs = mapped(placeholder, (args, kwargs))
     nodes = list(graph.nodes)
-    for symbol in symbols.unreadable((args, kwargs)):
+    for symbol in symbols.unreadable((args, kwargs)) if hidden_sizes else ():
         placeholder(_torch.size_of(fakes.symbols, symbol))
     output = graph.output(())
     draft = Draft(Scope(GraphModule(torch.nn.Module(), graph), fakes))
     draft.at(output)
     inputs = [draft.existing(node) for node in nodes]
-    recorder = _Recorder(draft, keep, is_symbolic((args, kwargs)))
+    recorder = _Recorder(draft, keep, is_symbolic((args, kwargs)), mode)
     for node, value in zip(nodes, inputs):
         fake = node.meta["val"]
         recorder.bind(fake, value)
@@ -100,13 +109,20 @@ def record(
             return function(*recorder_args, **recorder_kwargs)
 
     result = fakes.run(recorded, symbolic=recorder.symbolic)
-    return Recording(draft, inputs, mapped(recorder.value_of, result))
+    return Recording(draft, inputs, mapped(recorder.value_of, result), recorder.inner_writes)
 
 
 class _Recorder(_torch.TorchDispatchMode):
-    def __init__(self, draft: Draft, keep: Keep, symbolic: bool) -> None:
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # `torch.cond` and its kin have Dynamo find what their functions close over.
+
+    def __init__(self, draft: Draft, keep: Keep, symbolic: bool, mode: Mode) -> None:
         super().__init__()
-        self.draft, self.keep, self.symbolic = draft, keep, symbolic
+        self.draft, self.keep, self.symbolic, self.mode = draft, keep, symbolic, mode
+        self.inner_writes = False
         self._values: dict[int, tuple[torch.Tensor, Value]] = {}  # The tensor is held to keep its id.
 
     def bind(self, result: object, value: Value) -> None:
@@ -134,13 +150,26 @@ class _Recorder(_torch.TorchDispatchMode):
         self.bind(fake, self._tensor_value(leaf))
         return fake
 
-    def __torch_dispatch__(self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> object:
+    def _open(self, op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        """Autocast is masked in here. In eager it sees the calls inside, unless it has cast for the op as a whole."""
+        outer = self.mode
+        self.mode = DEFAULT_MODE if outer.casts(op) else outer
+        try:
+            with self.mode.autocasting(), self:
+                return _torch.run_composite(op, args, kwargs, symbolic=self.symbolic)
+        finally:
+            self.mode = outer
+
+    def __torch_dispatch__(
+        self, op: OpOverload | _torch.HigherOrderOperator, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         kwargs = kwargs or {}
+        if isinstance(op, _torch.HigherOrderOperator):
+            return self._higher_order(op, args, kwargs)
         if op in _QUERIES or op.overloadpacket in SIZE_QUERIES:
             return op(*args, **kwargs)
         if _torch.is_composite(op) and not self.keep(op) and op is not aten.detach_.default:
-            with self:
-                return _torch.run_composite(op, args, kwargs, symbolic=self.symbolic)
+            return self._open(op, args, kwargs)
         drafted = mapped(self.value_of, (args, kwargs))
         if op is aten.detach.default and _is_factory(drafted[0][0].target):
             self.bind(result := op(*args), drafted[0][0])  # Python's factory functions add this detach.
@@ -157,6 +186,40 @@ class _Recorder(_torch.TorchDispatchMode):
         view_of = None if parent is None else self._tensor_value(parent)
         call = self.draft.call(op, drafted[0], drafted[1], described(result), view_of)
         call.live = must_run(op, args, kwargs)
+        return self._gave(call, result)
+
+    def _higher_order(
+        self, op: _torch.HigherOrderOperator, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
+        """Each function that it takes is recorded as a subgraph."""
+        rule = rule_for(op)
+        assert rule is not None
+        args, kwargs = mapped(self._faked, (args, kwargs))
+        carried, rows, shared = described(rule.groups(args))
+        operands = [*carried, *(row.at(row.size[1:], row.stride[1:], row.offset) for row in rows), *shared]
+        self.inner_writes |= rule.kernel is not None or rule.opaque
+
+        def drafted(leaf: Argument | torch.Tensor) -> Argument:
+            if not callable(leaf) or isinstance(leaf, OpOverload):
+                return self.value_of(leaf)
+            if rule.runs not in (Runs.ONCE, Runs.ONE_BRANCH, Runs.REPEATEDLY):
+                raise Unsupported(f"It calls {op.name()}, whose functions refunc cannot record. Use other ops.")
+            with _torch.isolated():
+                inner = record(self.draft.fakes, leaf, operands, {}, keep=self.keep, mode=self.mode, hidden_sizes=False)
+                self.inner_writes |= inner.writes
+                inner.draft.rewire(inner.draft.scope.graph.output_node(), (inner.result,), {})
+                commit(inner.draft)
+            body = inner.draft.scope.module
+            body.recompile()
+            return self.draft.attribute(body, body, "subgraph")
+
+        arguments = mapped(drafted, (args, kwargs))
+        result = op(*args, **kwargs)
+        call = self.draft.call(op, *arguments, described(result))
+        call.live = True
+        return self._gave(call, result)
+
+    def _gave(self, call: Value, result: object) -> object:
         shape_env = self.draft.fakes.shape_env
         if shape_env is not None and shape_env.pending_fresh_unbacked_symbols:
             self.draft.introduce(call, compute_unbacked_bindings(shape_env, result))
@@ -174,6 +237,16 @@ def must_run(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object
     """Whether the call matters even if its result is unused."""
     silent = not _torch.schema(op).returns
     return silent or effects.is_random(op) or effects.call_writes(op, args, kwargs) or _torch.has_side_effect(op)
+
+
+def computes_size(node: Node) -> bool:
+    """Whether the node only reads or computes a symbolic number."""
+    if node.op != "call_function" or not isinstance(node.meta.get("val"), SYMBOLIC):
+        return False
+    op = _torch.aten_op(node.target)
+    if op is not None:
+        return op.overloadpacket in SIZE_QUERIES
+    return node.target is not operator.getitem and not isinstance(node.target, _torch.HigherOrderOperator)
 
 
 def module_state(scope: Scope, node: Node) -> dict[str, torch.Tensor]:

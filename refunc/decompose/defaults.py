@@ -1,0 +1,71 @@
+"""The entries that stand in where the caller gives none. Each is looked up when its op is met."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from refunc import _torch
+from refunc._torch import OpOverload
+from refunc.decompose.table import Entry
+from refunc.ir.sizes import Int, same
+from refunc.ops import effects
+
+aten = torch.ops.aten
+
+
+def like_torch(op: OpOverload, *, whole_table: bool, triton_ops: bool) -> list[Entry]:
+    """What `run_decompositions` does with an op that the caller's table lacks.
+
+    It always opens the composite ops that may alias or write. With `whole_table` it applies its default table.
+    """
+    entry = _torch.triton_body(op) if triton_ops else None
+    if entry is None and not effects.signature(op).written:  # Writes are removed before torch's entries apply.
+        if _torch.can_decompose(op) and not _torch.is_preservable(op):
+            entry = _torch.composite_entry(op)
+        elif whole_table:
+            entry = _torch.default_entry(op)
+    return [] if entry is None else [entry]
+
+
+def every_way(op: OpOverload) -> list[Entry]:
+    """All that is known of how to lower an op, best first."""
+    if effects.signature(op).written:
+        return []
+    ways = (_OWN.get(op), _torch.default_entry(op), _torch.composite_entry(op), _torch.registered_entry(op))
+    return list(dict.fromkeys(filter(None, ways)))
+
+
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    return source.to(target.device, target.dtype).expand(target.shape).clone(memory_format=torch.contiguous_format)
+
+
+def _slice_scatter(
+    whole: Tensor, part: Tensor, dim: int = 0, start: Int | None = None, end: Int | None = None, step: Int = 1
+) -> Tensor:
+    """torch's own gathers every element through a mask."""
+    if not same(step, 1):
+        return NotImplemented
+    before = aten.slice(whole, dim, 0, 0 if start is None else start)
+    after = aten.slice(whole, dim, before.size(dim) + part.size(dim))
+    return torch.cat(
+        [each for each in (before, part.to(whole.dtype), after) if not same(each.size(dim), 0)] or [whole], dim
+    )
+
+
+def _broadcast_in_dim(tensor: Tensor, shape: Sequence[Int], broadcast_dimensions: Sequence[int]) -> Tensor:
+    for dim in sorted(set(range(len(shape))).difference(broadcast_dimensions)):
+        tensor = tensor.unsqueeze(dim)
+    return tensor.expand(shape)
+
+
+# For the ops that refunc emits and torch cannot lower, and the prims that torch's decompositions end in.
+_OWN: dict[OpOverload, Entry] = {
+    aten.copy.default: _copy,
+    aten.slice_scatter.default: _slice_scatter,
+    torch.ops.prims.broadcast_in_dim.default: _broadcast_in_dim,
+    torch.ops.prims.convert_element_type.default: lambda tensor, dtype: aten._to_copy(tensor, dtype=dtype),
+    torch.ops.prims.view_of.default: aten.alias.default,
+}

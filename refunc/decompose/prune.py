@@ -1,0 +1,47 @@
+"""Dropping what nothing needs, as torch's lowering does, but never a call that has an effect."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+import sympy
+import torch
+from torch.fx import GraphModule, Node
+
+from refunc import _torch
+from refunc.ir.commit import Renamed
+from refunc.ir.sizes import depends_on_data
+from refunc.ops import record, subgraphs
+
+
+def prune(module: GraphModule, watched: Container[str]) -> Renamed:
+    """Erase dead code and repeated sizes, at every depth. The nodes named in `watched` stay."""
+    before = [len(each.graph.nodes) for each in subgraphs.all_modules(module)]
+    for each in list(subgraphs.all_modules(module)):
+        _share_sizes(each, watched)
+        for node in reversed(each.graph.nodes):
+            if not (node.users or node.name in watched or node.op in ("placeholder", "output") or must_stay(node)):
+                each.graph.erase_node(node)
+    return None if before == [len(each.graph.nodes) for each in subgraphs.all_modules(module)] else {}
+
+
+def must_stay(node: Node) -> bool:
+    """Whether the node matters even if nothing reads its result."""
+    if op := _torch.aten_op(node.target):
+        return record.must_run(op, node.args, node.kwargs) or node.is_impure()
+    if subgraphs.name_of(node):
+        inner = (each for body in subgraphs.flow_of(node).bodies for each in subgraphs.body_of(body).graph.nodes)
+        calls = (each for each in inner if each.op == "call_function")
+        return node.meta.get("val") is None or node.is_impure() or any(map(must_stay, calls))
+    return node.op != "get_attr" and node.is_impure()
+
+
+def _share_sizes(module: GraphModule, watched: Container[str]) -> None:
+    """Sizes that depend on the data stay apart: an assertion on both may be the reason why they count as equal."""
+    first: dict[sympy.Basic, Node] = {}
+    for node in module.graph.nodes:
+        size = node.meta.get("val")
+        if isinstance(size, torch.SymInt) and record.computes_size(node) and not depends_on_data(size):
+            earlier = first.setdefault(size.node.expr, node)
+            if earlier is not node and node.name not in watched:
+                node.replace_all_uses_with(earlier, lambda user: user.op != "output")
