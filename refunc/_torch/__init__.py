@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .archives import *
+from .collectives import *
 from .dispatch import *
 from .edge import *
 from .graphs import *

@@ -10,6 +10,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils import _pytree as pytree
 
 _T = TypeVar("_T")
+_WRITTEN_BY_KERNEL: dict[object, list[str]] = {}
 
 
 def has_side_effect(op: OpOverload) -> bool:
@@ -38,9 +39,23 @@ def written_by_triton_kernel(
     **launch: object,
 ) -> list[str]:
     """The parameters that the kernel stores through, from its compiled form. All tensors, if that cannot tell."""
-    from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors
+    from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors, kernel_side_table
 
-    return get_mutated_tensors(kernel_idx, constant_args_idx, dict(kwargs), tma_descriptor_metadata)
+    kinds = {name: value.dtype if isinstance(value, torch.Tensor) else value for name, value in kwargs.items()}
+    key = kernel_side_table.get_kernel(kernel_idx), constant_args_idx, repr((kinds, tma_descriptor_metadata))
+    if key not in _WRITTEN_BY_KERNEL:  # The answer costs a compilation.
+        _WRITTEN_BY_KERNEL[key] = get_mutated_tensors(
+            kernel_idx, constant_args_idx, dict(kwargs), tma_descriptor_metadata
+        )
+    return _WRITTEN_BY_KERNEL[key]
+
+
+def opens_into_triton_kernels(op: OpOverload) -> bool:
+    """Whether it is a `triton_op`, which torch's functionalization can replace by the kernels that it launches."""
+    from torch._library.simple_registry import singleton
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+    return singleton.find(op.name()).torch_dispatch_rules.find(FunctionalTensorMode) is not None
 
 
 def written_by_leaf_function(args: Sequence[object]) -> list[int]:
@@ -51,17 +66,20 @@ def written_by_leaf_function(args: Sequence[object]) -> list[int]:
 class CallSchema(NamedTuple):
     names: list[str]
     written: list[str]
-    handle: object  # What `auto_functionalized_v2` takes as `_op_schema`.
+    defaults: dict[str, str]
+    handle: Any  # What `auto_functionalized_v2` takes as `_op_schema`.
 
 
 def schema_of_call(op: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> CallSchema:
     """A higher-order op has a schema for each call."""
     from torch._higher_order_ops.auto_functionalize import SchemaHolder
 
-    schema = op.gen_schema(*args, **kwargs)
+    with torch._guards.tracing(None):  # Or it would take the fake mode of a compilation that is under way.
+        schema = op.gen_schema(*args, **kwargs)
     names = [argument.name for argument in schema.arguments]
     written = [argument.name for argument in schema.arguments if argument.is_write]
-    return CallSchema(names, written, pytree.tree_structure(SchemaHolder(schema)))
+    defaults = {argument.name: argument.default_value for argument in schema.arguments if argument.kwarg_only}
+    return CallSchema(names, written, defaults, pytree.tree_structure(SchemaHolder(schema)))
 
 
 def dirty_results(node: torch.fx.Node) -> list[int]:

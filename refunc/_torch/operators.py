@@ -37,3 +37,38 @@ def is_composite(op: OpOverload) -> bool:
     """Whether eager runs the op by calling other ops."""
     own_kernels = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
     return has_kernel(op, "CompositeImplicitAutograd") and not any(has_kernel(op, k) for k in own_kernels)
+
+
+def op_named(name: str) -> OpOverload:
+    """The op whose `name()` this is."""
+    from torch._library.utils import lookup_op
+
+    return lookup_op(name)
+
+
+def home_of(function: object) -> str:
+    """The module that defines a function, or the class of a method."""
+    return getattr(function, "__module__", None) or getattr(getattr(function, "__objclass__", None), "__module__", "")
+
+
+def is_transform(function: object) -> bool:
+    """Whether it is one of the calls that vmap, grad and the like are traced as."""
+    return home_of(function).startswith(("torch._functorch.predispatch", "torch._C._functorch"))
+
+
+def is_size_arithmetic(function: object) -> bool:
+    """Whether it computes or checks symbolic numbers."""
+    home, name = home_of(function), getattr(function, "__name__", "")
+    named_so = home == "torch" and name.startswith(("sym_", "_sym_", "_check", "_assert"))
+    return named_so or home.startswith("torch.fx.experimental.sym")
+
+
+def is_tensor_function(function: object) -> bool:
+    """Whether it belongs to torch's API for tensors, where a write shows in the name or in an argument."""
+    homes = ("torch", "torch.functional", "torch.nn.functional", "torch._tensor", "torch._C", "torch._C._nn")
+    return home_of(function) in (*homes, "torch._C._fft", "torch._C._linalg", "torch._C._special")
+
+
+def only_checks_inputs(module: object) -> bool:
+    """Whether it is the module with which `ExportedProgram.module()` checks its inputs."""
+    return type(module).__name__ == "GuardsFn"

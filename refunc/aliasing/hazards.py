@@ -15,8 +15,8 @@ from refunc.errors import Unsupported, op_name
 from refunc.ir import overlap
 from refunc.ir.emit import expanded
 from refunc.ir.lattice import Answer
-from refunc.ops import effects
-from refunc.ops.steps import Select
+from refunc.ops import effects, functional_forms
+from refunc.ops.steps import Permute, Select, Slice
 
 aten = torch.ops.aten
 # With scalar arguments, doing these twice to an element is the same as doing them once.
@@ -100,12 +100,20 @@ def _overlaps_itself(alias: Alias) -> bool:
 
 
 def check_under_transform(op: OpOverload | None, targets: Iterable[Alias]) -> None:
-    """Fake values show neither the real strides under vmap, nor which tensors are batched."""
-    pointwise = op is not None and _is_pointwise(op) and not effects.signature(op).outs
-    if not pointwise or any(each.step for target in targets for each in target.path()):
+    """Fake values show neither the real strides under vmap, nor which tensors are batched.
+
+    Eager allows a write only if the result is batched just as its target, and so is a value computed from that target.
+    """
+    updates = op is not None and op.namespace == "aten" and effects.signature(op).writes_first
+    if op is None or not updates or functional_forms.overwritten_names(op) or effects.is_random(op):
         raise Unsupported(
-            "Under a torch.func transform such as vmap, only a pointwise write to a whole tensor can be "
-            "removed exactly. Write it out of place."
+            "Under a torch.func transform such as vmap, only a write that computes from the old value of its "
+            "target can be removed exactly. Write it out of place."
+        )
+    if not all(isinstance(step, Select | Slice | Permute) for target in targets for step in target.steps()):
+        raise Unsupported(
+            "Under a torch.func transform such as vmap, strides decide whether the tensor that it writes is a view, "
+            "and they are not known. Write to the whole tensor, or to a slice of it."
         )
 
 

@@ -101,6 +101,7 @@ def picked(scope: Scope, node: Node) -> tuple[Node, int | slice] | None:
 @functools.cache
 def _never_aliases(op: OpOverload) -> bool:
     annotated = any(result.alias_info for result in _torch.schema(op).returns)
+    annotated |= effects.signature(op).hides_view
     return op.namespace == "aten" and not (annotated or op in view_rules.RULES or _torch.is_composite(op))
 
 
@@ -118,6 +119,9 @@ def _links(scope: Scope, node: Node, op: OpOverload | None) -> Link | Sequence[L
         views = [View(node.all_input_nodes[0], steps) for steps in every]
         return views[0] if isinstance(scope.info(node), Layout) else views
     arguments = tuple(each for each in node.all_input_nodes if leaves(scope.info(each), Layout))
+    if op is not None and effects.signature(op).hides_view:
+        doubt = Unknown(arguments, "it may return a view, though its schema does not say so")
+        return doubt if effects.may_return_view(node, op) else None
     if op is not None and not _torch.is_composite(op):
         declared = any(result.alias_info for result in _torch.schema(op).returns)
         if not declared and not _values_share(node, arguments):

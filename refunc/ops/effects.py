@@ -13,10 +13,10 @@ from torch.fx import GraphModule, Node
 
 from refunc import _torch
 from refunc._torch import OpOverload
-from refunc.errors import UnsupportedWriteError, refusal
+from refunc.errors import Unsupported, UnsupportedWriteError, refusal
 from refunc.ir.modes import SWITCHES
 from refunc.ir.nested import leaves
-from refunc.ir.scope import fetch
+from refunc.ir.scope import Scope, fetch
 from refunc.ops.higher_order.rule import Rule, Runs
 from refunc.ops.higher_order.rules import rule_for
 
@@ -45,7 +45,39 @@ HIDDEN_WRITERS = {
     "aten::batch_norm_update_stats": HiddenWrite(STATISTICS),
     "aten::batch_norm_gather_stats": HiddenWrite(STATISTICS),
     "aten::batch_norm_gather_stats_with_counts": HiddenWrite(STATISTICS),
+    "c10d::_allgather_base_": HiddenWrite(("output_tensor",)),
+    "c10d::_reduce_scatter_base_": HiddenWrite(("output_tensor",)),
+    "c10d::allgather_": HiddenWrite(("output_tensors",)),
+    "c10d::allgather_coalesced_": HiddenWrite(("output_lists",)),
+    "c10d::allgather_into_tensor_coalesced_": HiddenWrite(("outputs",)),
+    "c10d::allreduce_": HiddenWrite(("tensors",)),
+    "c10d::allreduce_coalesced_": HiddenWrite(("tensors",)),
+    "c10d::alltoall_": HiddenWrite(("output_tensors",)),
+    "c10d::alltoall_base_": HiddenWrite(("output",)),
+    "c10d::broadcast_": HiddenWrite(("tensors",)),
+    "c10d::gather_": HiddenWrite(("output_tensors",)),
+    "c10d::gather_into_tensor_": HiddenWrite(("output_tensor",)),
+    "c10d::recv_": HiddenWrite(("tensors",)),
+    "c10d::recv_any_source_": HiddenWrite(("tensors",)),
+    "c10d::reduce_": HiddenWrite(("tensors",)),
+    "c10d::reduce_scatter_": HiddenWrite(("output_tensors",)),
+    "c10d::reduce_scatter_tensor_coalesced_": HiddenWrite(("outputs",)),
+    "c10d::scatter_": HiddenWrite(("output_tensors",)),
+    "_c10d_functional::irecv": HiddenWrite(("tensor",)),
+    "_c10d_functional::batch_p2p_ops": HiddenWrite(("tensors",)),
+    "fsdp::all_gather_copy_in": HiddenWrite(("all_gather_output",)),
+    "inductor::accumulate_grad_": HiddenWrite(("variable", "variable_grad")),
+    "inductor::resize_storage_bytes_": HiddenWrite(("variable",)),
+    "symm_mem::nccl_put_with_signal": HiddenWrite(("tensor",)),
+    "symm_mem::nvshmem_put_with_signal": HiddenWrite(("tensor", "sigpad")),
+    "symm_mem::one_shot_all_reduce_copy": HiddenWrite(("symm_buffer",)),
 }
+# These may return a view of an argument, though their schemas do not say so, and no rule says which.
+HIDDEN_VIEWS = {
+    "aten::set", "aten::dequantize", "aten::_nested_compute_contiguous_strides_offsets", "prims::device_put",
+    "inductor::_alloc_from_pool", "inductor::_reinterpret_tensor", "symm_mem::get_remote_tensors",
+    "_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd", "c10d_functional::wait_tensor",
+}  # fmt: skip
 
 _UPDATING_OPERATORS = {
     getattr(operator, name)
@@ -55,7 +87,6 @@ _UPDATING_OPERATORS = {
     )
 }  # fmt: skip
 _PURE_BUILTINS = {getattr, len, round, abs, min, max, int, float, bool, divmod, pow, slice, tuple, list}
-_TRANSFORMS = ("torch._functorch.predispatch", "torch._C._functorch")
 
 
 class Kind(enum.Enum):
@@ -74,6 +105,7 @@ class Signature(NamedTuple):
     returns: tuple[str | None, ...]  # For each result, the written argument that it is.
     metadata: bool  # It changes which elements its argument shows, and no data.
     hidden: HiddenWrite | None
+    hides_view: bool
     writes_first: bool  # And nothing else, like most in-place ops.
     random: bool
 
@@ -96,6 +128,7 @@ def signature(op: OpOverload) -> Signature:
         returns=tuple(map(returned, schema.returns)),
         metadata=torch.Tag.inplace_view in op.tags or op.overloadpacket is aten.set_,
         hidden=HIDDEN_WRITERS.get(schema.name),
+        hides_view=schema.name in HIDDEN_VIEWS or (schema.name in HIDDEN_WRITERS and op.namespace != "aten"),
         writes_first=[a.name for a in written] == [a.name for a in schema.arguments[:1]] != [],
         random=torch.Tag.nondeterministic_seeded in op.tags,
     )
@@ -132,12 +165,46 @@ def written_nodes(node: Node, op: OpOverload) -> list[Node]:
     return leaves([named.get(name) for name in written_names(op, named)], Node)
 
 
+def may_return_view(node: Node, op: OpOverload) -> bool:
+    """Whether this call may return a view that its schema does not declare, of a tensor that others can see."""
+    if not signature(op).hides_view:
+        return False
+    source = node.args[0] if node.args else None
+    if not isinstance(source, Node):
+        return True
+    if op.overloadpacket is aten.dequantize:  # It returns its argument only if that is a float already.
+        return getattr(source.meta.get("val"), "dtype", torch.float32) is torch.float32
+    made_by = source.args[0] if source.target is operator.getitem else source
+    maker = _torch.aten_op(getattr(made_by, "target", None))
+    is_new = maker and is_collective(maker) and not signature(maker).written and not signature(maker).hides_view
+    return not (is_new and len(source.users) == 1)
+
+
+def is_collective(op: OpOverload) -> bool:
+    return op.namespace in ("c10d", "_c10d_functional", "c10d_functional")
+
+
+def check_sizes(scope: Scope, node: Node, op: OpOverload) -> None:
+    """Refuse a call that resizes what it writes, though its fake kernel does not."""
+    if "per_row_fake_quant" in signature(op).defaults:  # The fused observers.
+        named = by_name(op, node.args, node.kwargs)
+        if (
+            named.get("per_row_fake_quant")
+            and isinstance(seen := named["running_min"], Node)
+            and scope.layout(seen).empty
+        ):
+            raise Unsupported(
+                "It resizes its empty statistics on first use, which a functional graph cannot do for its caller. "
+                "Call the model once before tracing it."
+            )
+
+
 def is_random(op: OpOverload) -> bool:
     return signature(op).random
 
 
 def is_transform(target: object) -> bool:
-    return str(getattr(target, "__module__", "")).startswith(_TRANSFORMS)
+    return _torch.is_transform(target)
 
 
 def kind_of(node: Node) -> Kind:
@@ -187,13 +254,10 @@ def _kind_of_function(target: object) -> Kind:
         return Kind.HIGHER_ORDER
     if isinstance(target, _torch.OpOverloadPacket) or target in _UPDATING_OPERATORS:
         return Kind.TRACEABLE
-    module = getattr(target, "__module__", None) or getattr(getattr(target, "__objclass__", None), "__module__", "")
-    name = getattr(target, "__name__", "")
-    if target in _PURE_BUILTINS or target in SWITCHES or module.startswith(("torch.fx.experimental.sym", *_TRANSFORMS)):
+    module = _torch.home_of(target)
+    if target in _PURE_BUILTINS or target in SWITCHES or _torch.is_size_arithmetic(target) or is_transform(target):
         return Kind.PURE
-    if module in ("_operator", "math") and name not in ("delitem", "call"):
-        return Kind.PURE
-    if module == "torch" and name.startswith(("sym_", "_sym_", "_check", "_assert")):
+    if module in ("_operator", "math") and target not in (operator.delitem, getattr(operator, "call", None)):
         return Kind.PURE
     if module == "executorch.exir.memory":  # Allocation markers.
         return Kind.PURE
@@ -201,7 +265,7 @@ def _kind_of_function(target: object) -> Kind:
 
 
 def _kind_of_module(module: torch.nn.Module) -> Kind:
-    if type(module).__name__ == "GuardsFn":  # What ExportedProgram.module() checks its inputs with.
+    if _torch.only_checks_inputs(module):
         return Kind.PURE
     for part in module.modules():
         if isinstance(part, GraphModule):
@@ -218,23 +282,41 @@ def called_name(node: Node) -> str:
 
 
 def looks_like_write(node: Node) -> bool:
-    """For a Python-level call with no fake values to run it on: whether it is spelled as a write."""
+    """For a Python-level call with no fake values to run it on: whether its spelling leaves a write possible."""
     if node.op == "call_module":
         return any(map(_module_looks_like_write, attribute_of(node).modules()))
+    if isinstance(node.target, _torch.OpOverloadPacket):
+        return any(_may_be_called(op, node) for op in _torch.overloads(node.target))
+    if op := _torch.aten_op(node.target):
+        return call_writes(op, node.args, node.kwargs)
     name = called_name(node)
+    if node.op == "call_function" and not _torch.is_tensor_function(node.target):
+        return True
     if name.startswith("__"):
         return getattr(operator, name, None) in _UPDATING_OPERATORS
-    if name in ("batch_norm", "instance_norm"):
+    if _torch.home_of(node.target) == "torch" and isinstance(
+        packet := getattr(aten, name, None), _torch.OpOverloadPacket
+    ):
+        if any(_may_be_called(op, node) for op in _torch.overloads(packet)):
+            return True
+    elif name in ("batch_norm", "instance_norm"):
         statistics = leaves([node.args[1:3], node.kwargs.get("running_mean")], Node)
         switches = (*node.args[5:6], node.kwargs.get("training"), node.kwargs.get("use_input_stats"))
         return bool(statistics) and any(switches)
-    options = (node.kwargs.get(option) for option in ("out", "inplace", "max_norm"))
-    return name.endswith("_") or node.target in _UPDATING_OPERATORS or any(options)
+    return name.endswith("_") or any(node.kwargs.get(option) for option in ("out", "inplace", "max_norm"))
+
+
+def _may_be_called(op: OpOverload, node: Node) -> bool:
+    """Whether the overload writes, given the node's arguments."""
+    outs = signature(op).outs
+    return all(name in node.kwargs for name in outs) and call_writes(op, node.args, node.kwargs)
 
 
 def _module_looks_like_write(module: torch.nn.Module) -> bool:
     if isinstance(module, GraphModule):
         return any(kind_of(node) is not Kind.PURE and looks_like_write(node) for node in module.graph.nodes)
+    if not type(module).__module__.startswith("torch.nn.modules."):  # An observer, for one.
+        return any(True for _ in module.buffers(recurse=False))
     tracking = module.training and getattr(module, "track_running_stats", False)
     return bool(tracking or getattr(module, "inplace", False) or getattr(module, "max_norm", None))
 

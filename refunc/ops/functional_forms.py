@@ -19,7 +19,7 @@ from refunc.ir.draft import Draft
 from refunc.ir.sizes import same_shape
 from refunc.ir.value import Argument, Value
 from refunc.ops import effects
-from refunc.ops.custom_ops import by_wrapping
+from refunc.ops.custom_ops import by_wrapping, can_wrap
 from refunc.ops.twins import Form, Named, by_twin, twin_arguments, twin_of
 
 aten = torch.ops.aten
@@ -55,7 +55,7 @@ def _rule_for(op: OpOverload) -> Rule:
         return _refuse
     if op.namespace == "aten" and twin_of(op):
         return _by_writing_twin if spec.hidden else by_twin
-    return by_wrapping if _torch.auto_functionalizer(op) else _refuse
+    return by_wrapping if can_wrap(op) else _refuse
 
 
 def _by_writing_twin(draft: Draft, op: OpOverload, named: Named) -> Form:

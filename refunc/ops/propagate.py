@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
-from torch.fx.node import map_arg
 
 from refunc import _torch
 from refunc.errors import FakeRunError, InputError, located
@@ -34,7 +32,7 @@ def _needs_value(node: Node) -> bool:
     return node.op != "get_attr" and bool(node.users or (op and _torch.schema(op).returns))
 
 
-def fill_values(scope: Scope, examples: Mapping[Node, Any]) -> None:
+def fill_values(scope: Scope, examples: Mapping[Node, object]) -> None:
     """Work out the fake values that are missing, or all of them if the examples have other strides."""
     restrided = any(_has_other_strides(slot, example) for slot, example in examples.items())
     if restrided or lacks_values(scope.module):
@@ -45,9 +43,9 @@ def refresh_values(scope: Scope) -> None:
     _Propagation(scope, refresh=True).run({})
 
 
-def _has_other_strides(slot: Node, example: Any) -> bool:
+def _has_other_strides(slot: Node, example: object) -> bool:
     traced = slot.meta.get("val")
-    if not isinstance(traced, torch.Tensor):
+    if not (isinstance(traced, torch.Tensor) and isinstance(example, torch.Tensor)):
         return False
     before, now = layout_of(traced), layout_of(example)
     if before.static:
@@ -64,11 +62,11 @@ class _Propagation:
     def __init__(self, scope: Scope, refresh: bool) -> None:
         self.scope, self.fakes, self.refresh = scope, scope.fakes, refresh
         self.storages: dict[Hashable, torch.Tensor] = {}
-        self.live: dict[Node, Any] = {}
+        self.live: dict[Node, object] = {}
         # Dynamo's example values change with their tensor, so they are out of date after a `t_`.
         self.dynamo_values_hold = not refresh and not any(map(_reshapes, scope.graph.nodes))
 
-    def run(self, examples: Mapping[Node, Any]) -> None:
+    def run(self, examples: Mapping[Node, object]) -> None:
         for node in self.scope.graph.nodes:
             if node.op == "output" or node.target in SWITCHES:
                 if node.users:
@@ -84,18 +82,18 @@ class _Propagation:
                 if node.op == "placeholder" and getattr(source, "requires_grad", False):
                     node.meta["val"].requires_grad_()
 
-    def _snapshot(self, leaf: Any) -> Any:
-        return self.fakes.tensor(layout_of(leaf), leaf) if torch.is_tensor(leaf) else leaf
+    def _snapshot(self, leaf: object) -> object:
+        return self.fakes.tensor(layout_of(leaf), leaf) if isinstance(leaf, torch.Tensor) else leaf
 
-    def _own(self, leaf: Any) -> Any:
-        if not torch.is_tensor(leaf):
+    def _own(self, leaf: object) -> object:
+        if not isinstance(leaf, torch.Tensor):
             return leaf
         allocation, layout = Placement.of(leaf)
         fake = self.fakes.tensor(layout, self.storages.get(allocation))
         self.storages.setdefault(allocation, fake)
         return fake
 
-    def _value(self, node: Node, examples: Mapping[Node, Any]) -> Any:
+    def _value(self, node: Node, examples: Mapping[Node, object]) -> object:
         if node.op == "get_attr":
             return self._own(self.scope.attribute(node))
         fixed = node.op == "placeholder" or "unbacked_bindings" in node.meta
@@ -114,14 +112,14 @@ class _Propagation:
             )
         return self._call(node)
 
-    def _owned(self, value: Any) -> Any:
+    def _owned(self, value: object) -> object:
         return mapped(self._own, value) if leaves(value, torch.Tensor) else value
 
-    def _call(self, node: Node) -> Any:
-        args, kwargs = map_arg((node.args, node.kwargs), self.live.__getitem__)
+    def _call(self, node: Node) -> object:
+        args, kwargs = _torch.map_nodes((node.args, node.kwargs), self.live.__getitem__)
         if effects.kind_of(node) is Kind.UNKNOWN:
             raise effects.unknown_effects(node)
-        checks_inputs = type(record.callee(self.scope, node)).__name__ == "GuardsFn"
+        checks_inputs = _torch.only_checks_inputs(record.callee(self.scope, node))
         if not node.users and (checks_inputs or not leaves((args, kwargs), torch.Tensor)):
             return None  # A check or a switch, which may have effects of its own.
         if self.refresh and args and _name_of(node) == "dropout" and not record.inspect(self.scope, node).calls():
@@ -141,13 +139,14 @@ class _Propagation:
 
     def _run_subgraphs(self, node: Node) -> None:
         flow = subgraphs.flow_of(node)
-        operands: list[Any] = list(map_arg(flow.operands, self.live.__getitem__))
+        operands = list(_torch.map_nodes(flow.operands, self.live.__getitem__))
         with self.fakes.running(symbolic=False), self.fakes.quietly():
             for index in range(flow.carried, flow.carried + flow.mapped):
                 operands[index] = operands[index].select(0, 0)
-        for body in map(subgraphs.body_of, flow.bodies):
+        for reference in flow.bodies:
+            body = subgraphs.body_of(reference)
             inner = Scope(body, self.fakes, subgraphs.mode_inside(node, self.scope.mode_at(node)))
-            examples = dict(zip(body.graph.find_nodes(op="placeholder"), operands))
+            examples = dict(zip(body.graph.find_nodes(op="placeholder"), operands if reference in flow.forward else ()))
             _Propagation(inner, self.refresh).run(examples)
             body.recompile()
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.fx import GraphModule, Node
@@ -17,14 +17,13 @@ from refunc import _torch
 from refunc.aliasing import scan, subgraph_links
 from refunc.aliasing.links import View
 from refunc.aliasing.regions import aliases_of
-from refunc.errors import Unsupported
 from refunc.ir import emit
-from refunc.ir.commit import commit
+from refunc.ir.commit import Renamed, commit
 from refunc.ir.draft import Draft
 from refunc.ir.layout import Info, Layout, described
 from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope
-from refunc.ir.value import Value
+from refunc.ir.value import Argument, Value
 from refunc.ops import subgraphs
 from refunc.ops.higher_order.rule import Outcome, Written
 from refunc.ops.higher_order.rules import RULES
@@ -32,8 +31,14 @@ from refunc.ops.subgraphs import Flow, Runs
 from refunc.removal.exits import AsResults, CopyBack, Exit
 
 aten = torch.ops.aten
-# Removes the writes from a graph. The first field of its report is None if nothing changed.
-Rewrite = Callable[[Scope, Exit], Sequence[object]]
+
+
+class Rewritten(Protocol):
+    @property
+    def renamed(self) -> Renamed: ...
+
+
+Rewrite = Callable[[Scope, Exit], Rewritten]  # Removes the writes from a graph.
 Bodies = dict[Node, GraphModule]  # By the node that fetches the original.
 
 
@@ -42,7 +47,8 @@ def sort_out(scope: Scope, nodes: Iterable[Node], rewrite: Rewrite) -> tuple[lis
 
     Every refusal that concerns one of these nodes is raised here.
     """
-    aliases, writers, inner = aliases_of(scope), [], {}
+    aliases, writers = aliases_of(scope), []
+    inner: dict[str, tuple[Node, Node]] = {}
     for node in nodes:
         if scan.inner_writes(node, scope.nested_cache):
             subgraph_links.check(aliases, node)
@@ -99,7 +105,7 @@ def _rewritten(
     # Only gradients come out of a backward pass, so like a whole graph it ends by copying into what it wrote.
     exit = CopyBack() if backward else AsResults([slots[index] for index in returned], set(dropped))
     report = rewrite(subgraph_links.inner_scope(aliases_of(scope), node, body, backward=backward), exit)
-    return body, report[0] is not None
+    return body, report.renamed is not None
 
 
 class _Call:
@@ -126,7 +132,7 @@ class _Call:
 
     def drafted(self, infos: Sequence[Info], moved: Callable[[int], int], op: str | None = None) -> Value:
         """`moved` gives the new position of each old result."""
-        target = self.node.target if op is None else _torch.higher_order(op)
+        target = _torch.higher_order(op or subgraphs.name_of(self.node))
         call = self.draft.call(target, self.args, self.kwargs, tuple(infos))
         call.live = True
         if bindings := self.node.meta.get("unbacked_bindings"):
@@ -201,7 +207,7 @@ def _loop(call: _Call, flow: Flow, written: Sequence[int]) -> tuple[dict[int, Va
     for reference, body in call.bodies.items():
         added = _carry_more(draft, body, flow.carried, promoted, [each.layout for each in extras[len(promoted) :]])
         if reference in flow.producers:
-            old = subgraphs.results_of(body)
+            old: list[Any] = subgraphs.results_of(body)
             finals = dict(zip(written, old[len(results) :]))
             carried = [*old[: flow.carried], *(finals[index] for index in promoted)]
             rest = [*old[flow.carried : len(results)], *(finals[index] for index in stacked)]
@@ -248,10 +254,10 @@ def _add_placeholders(draft: Draft, before: Node, stem: str, infos: Sequence[Inf
 def _return_with_snapshots(
     outer: Draft,
     body: GraphModule,
-    carried: Sequence[object],
+    carried: Sequence[Argument],
     finals: list[Node],
     added: list[Node],
-    rest: Sequence[object],
+    rest: Sequence[Argument],
 ) -> None:
     draft = Draft(Scope(body, outer.fakes))
     output = body.graph.output_node()
@@ -266,17 +272,3 @@ def _return_with_snapshots(
         updates.append(draft.infer(aten.full_like.default, flag, False))
     draft.rewire(output, ((*carried, *updates, *rest),), {})
     commit(draft)
-
-
-def functional_form(draft: Draft, node: Node, args: Any, rewrite: Rewrite) -> Any:
-    """Until removal/writes calls `outcome_of`."""
-    import types
-
-    subgraph_links.check(aliases_of(draft.scope), node)
-    values = {each: draft.existing(each) for each in node.all_input_nodes}
-    values |= dict(zip(leaves(node.args, Node), leaves(args, Value)))
-    outcome, operands = outcome_of(draft, node, values, rewrite), subgraphs.flow_of(node).operands
-    if not operands:
-        raise Unsupported("It is a kernel that writes.")
-    written = {operands.index(each.target): each.value for each in outcome.written}
-    return types.SimpleNamespace(written=written, results=outcome.results)

@@ -35,20 +35,40 @@ def test_writes_around_vmap():
         refunc.export(module(escaping), (x,))
 
 
-@pytest.mark.parametrize(
-    "write", [lambda row, y: row[1:].add_(1), lambda row, y: row.copy_(y), lambda row, y: row.zero_()]
-)
-def test_write_under_vmap_that_depends_on_batching_is_refused(write):
+def under_vmap(write):
     def forward(self, x):
         def each(row):
             row = row * 2
             write(row, x[0])
             return row
 
-        return torch.vmap(each)(x)
+        return torch.vmap(each, in_dims=0)(x)
 
-    with pytest.raises(refunc.UnsupportedWriteError, match="only a pointwise write"):
-        refunc.export(module(forward), (torch.randn(3, 2),))
+    return module(forward)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda row, y: row[1:].add_(y[1:]),
+        lambda row, y: row.t()[0].mul_(2),
+        lambda row, y: row.index_put_((torch.arange(2),), y[0]),
+        lambda row, y: row.masked_fill_(y > 0, 1),
+    ],
+)
+def test_write_under_vmap(write):
+    model, args = under_vmap(write), (torch.randn(3, 4, 2),)
+    program = refunc.export(model, args)
+    assert_no_writes(program)
+    torch.testing.assert_close(program.module()(*args), model(*args))
+
+
+@pytest.mark.parametrize(
+    "write", [lambda row, y: row.reshape(-1).add_(1), lambda row, y: row.copy_(y), lambda row, y: row.zero_()]
+)
+def test_write_under_vmap_that_depends_on_batching_is_refused(write):
+    with pytest.raises(refunc.UnsupportedWriteError, match=r"Under a torch\.func transform"):
+        refunc.functionalize(torch.export.export(under_vmap(write), (torch.randn(3, 4, 2),)))
 
 
 def test_result_loads_though_a_region_returns_nothing(tmp_path):

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping
 
 from torch.fx import Node
 
 from refunc import _torch
+from refunc.errors import Unsupported
 from refunc.ir import emit
 from refunc.ir.draft import Draft
 from refunc.ir.nested import leaves
 from refunc.ir.sizes import same
-from refunc.ir.value import Value
+from refunc.ir.value import Value, swapped
 from refunc.ops.higher_order.rule import Outcome, Written
 
 
@@ -24,10 +26,11 @@ class TritonKernel:
         kwargs = dict(_torch.map_nodes(node.kwargs, values.__getitem__))
         copied = {name: for_copying(draft, values[target]) for name, target in targets.items()}
         kwargs |= {"kwargs": {**kwargs["kwargs"], **copied}, "tensors_to_clone": list(targets)}
-        infos = {name: value.info for name, value in copied.items()}
+        infos = swapped(copied, "info")  # It returns a dict.
         call = draft.call(_torch.higher_order("triton_kernel_wrapper_functional"), (), kwargs, infos)
         call.live = True
-        return Outcome([Written(target, draft.item(call, name), False) for name, target in targets.items()], [])
+        new = {name: draft.call(operator.getitem, (call, name), {}, info) for name, info in infos.items()}
+        return Outcome([Written(target, new[name], False) for name, target in targets.items()], [])
 
     @staticmethod
     def _targets(node: Node) -> dict[str, Node]:
@@ -42,12 +45,15 @@ class LeafFunction:
         return leaves([node.args[index] for index in _torch.written_by_leaf_function(node.args)], Node)
 
     def functional_form(self, draft: Draft, node: Node, values: Mapping[Node, Value]) -> Outcome:
+        if any(value.grad for value in leaves(list(values.values()), Value)) and draft.scope.mode_at(node).grad:
+            raise Unsupported("No gradient passes the functional form of a leaf function. Let it return the new value.")
         targets = self.written(node)
         bases = [for_copying(draft, values[target]) for target in targets]
         fakes = draft.fakes.materialize(draft.scope.infos(node.args))
         with draft.fakes.quietly():
             schema = draft.fakes.run(lambda: _torch.schema_of_call(node.target, fakes, node.kwargs), symbolic=False)
-        named = dict(zip(schema.names, _torch.map_nodes(node.args, values.__getitem__))) | node.kwargs
+        args, keywords = _torch.map_nodes((node.args, node.kwargs), values.__getitem__)
+        named = {**schema.defaults, **dict(zip(schema.names, args)), **keywords}
         kwargs = {name: value for name, value in named.items() if name not in schema.written}
         kwargs |= {f"_{name}_base_index": index for index, name in enumerate(schema.written)}
         kwargs |= {"_all_bases": bases, "_op_schema": draft.attribute(schema.handle, None, "schema")}
