@@ -15,6 +15,7 @@ from refunc.errors import Unsupported, op_name
 from refunc.ir import overlap
 from refunc.ir.emit import expanded
 from refunc.ir.lattice import Answer
+from refunc.ir.sizes import known
 from refunc.ops import effects, functional_forms
 from refunc.ops.steps import Permute, Select, Slice
 
@@ -110,11 +111,19 @@ def check_under_transform(op: OpOverload | None, targets: Iterable[Alias]) -> No
             "Under a torch.func transform such as vmap, only a write that computes from the old value of its "
             "target can be removed exactly. Write it out of place."
         )
-    if not all(isinstance(step, Select | Slice | Permute) for target in targets for step in target.steps()):
+    if not all(_is_batchable(each) for target in targets for each in target.path()):
         raise Unsupported(
-            "Under a torch.func transform such as vmap, strides decide whether the tensor that it writes is a view, "
-            "and they are not known. Write to the whole tensor, or to a slice of it."
+            "Under a torch.func transform such as vmap, the view that it writes cannot be put back exactly. "
+            "Write to the whole tensor, or to a slice with fixed bounds."
         )
+
+
+def _is_batchable(alias: Alias) -> bool:
+    """Whether the step holds for any strides. Under vmap, `slice_scatter` does not clamp its bounds."""
+    step = alias.step
+    if isinstance(step, Slice) and alias.parent is not None:
+        return known(step.start >= 0) and known(step.end <= alias.parent.layout.size[step.dim])
+    return step is None or isinstance(step, Select | Permute)
 
 
 @functools.cache
