@@ -8,9 +8,9 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from refunc import _torch
 from refunc.driver import bare_graph
-from refunc.driver.workspace import Workspace
+from refunc.driver.early_writes import warn_of_early_writes
+from refunc.driver.workspace import Workspace, uninterrupted, working
 from refunc.ir.commit import Renamed
 
 Subject = GraphModule | ExportedProgram
@@ -23,14 +23,15 @@ class GraphPass(PassBase):
         if isinstance(graph, Graph):
             edited, modified = self(bare_graph.module_for(graph))
             if modified:
-                bare_graph.write_into(graph, edited)
+                uninterrupted(lambda: bare_graph.write_into(graph, edited))
             return PassResult(graph, modified)
+        warn_of_early_writes(graph)
         return super().__call__(graph)  # type: ignore[arg-type, return-value]
 
 
 def on_copy(graph: Subject, edit: Callable[[Workspace], Renamed]) -> PassResult:
     """Run `edit` on a private copy."""
-    with _torch.isolated():
+    with working():
         space = Workspace(graph)
         renamed = edit(space)
         return PassResult(graph, False) if renamed is None else PassResult(space.result(renamed=renamed), True)

@@ -8,10 +8,9 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
 
-from refunc import _torch
 from refunc.driver.compare import compare
 from refunc.driver.loan import Loan
-from refunc.driver.workspace import Workspace, module_of
+from refunc.driver.workspace import Workspace, module_of, working
 from refunc.errors import InputError, MismatchError, PassError, RefuncError, brief
 
 from .base import GraphPass, Subject
@@ -73,5 +72,5 @@ def _run_foreign(function: ForeignPass, graph: Subject) -> PassResult:
     if not (loan.settle(result) or declared):
         return PassResult(graph, False)
     space.adopt(result)
-    with _torch.isolated():
+    with working():
         return PassResult((space.with_values() if isinstance(graph, ExportedProgram) else space).result(), True)

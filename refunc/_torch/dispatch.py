@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 from torch._functorch import predispatch
@@ -20,7 +19,7 @@ _AUTOGRAD_KEYS = functools.reduce(
 
 _DEFAULT_INCLUDED = torch._C.DispatchKeySet(_Key.BackendSelect) | torch._C.DispatchKeySet(_Key.ADInplaceOrView)
 
-_DEFAULT_EXCLUDED = functools.reduce(
+_AUTOCAST_KEYS = functools.reduce(
     lambda keys, name: keys | torch._C.DispatchKeySet(getattr(_Key, name)),
     [name for name in dir(_Key) if name.startswith("Autocast")],
     torch._C.DispatchKeySet(_Key.AutocastCPU),
@@ -42,18 +41,75 @@ TRANSFORM_NESTING = {
 
 
 @contextlib.contextmanager
-def isolated(*, torch_functions: bool = False) -> Iterator[None]:
+def isolated(*, torch_functions: bool = False, autocast: bool = False) -> Iterator[None]:
     """Hide the caller's tracing, autocast and inference modes, and restore them afterwards."""
+    excluded = _autocast_keys_off() if autocast else _AUTOCAST_KEYS
     with (
         _disable_current_modes(),
         contextlib.nullcontext() if torch_functions else torch._C.DisableTorchFunction(),
         torch.inference_mode(False),
         torch.no_grad(),
-        torch._C._ForceDispatchKeyGuard(_DEFAULT_INCLUDED, _DEFAULT_EXCLUDED),
+        torch._C._ForceDispatchKeyGuard(_DEFAULT_INCLUDED, excluded),
     ):
         yield
 
 
-def below_autograd() -> Any:
+@contextlib.contextmanager
+def modes_restored() -> Iterator[None]:
+    """Leave the grad mode, autocast and torch.func transforms that the body entered and, failing, did not leave."""
+    depth = torch._C._functorch.get_dynamic_layer_stack_depth()
+    with torch.set_grad_enabled(torch.is_grad_enabled()), torch._C._PreserveDispatchKeyGuard():
+        try:
+            yield
+        finally:
+            torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+
+
+@contextlib.contextmanager
+def deterministic() -> Iterator[None]:
+    """As `torch.use_deterministic_algorithms`, which however imports and configures Inductor."""
+    was_on = torch.are_deterministic_algorithms_enabled()
+    warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    try:
+        torch._C._set_deterministic_algorithms(True, warn_only=warned or not was_on)
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(was_on, warn_only=warned)
+
+
+def unobserved() -> contextlib.AbstractContextManager[object]:
+    """A context whose calls no torch function mode sees."""
+    return torch._C.DisableTorchFunction()
+
+
+def is_transforming() -> bool:
+    """Whether a torch.func transform, or forward-mode differentiation, is under way."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def below_autograd() -> contextlib.AbstractContextManager[object]:
     """A context in which a dispatch mode sees composite ops whole."""
     return torch._C._ExcludeDispatchKeyGuard(_AUTOGRAD_KEYS)
+
+
+def dispatch_keys_restorer() -> Callable[[], contextlib.AbstractContextManager[object]]:
+    """A factory of contexts for use inside __torch_dispatch__: today's dispatch keys, with the caller's autocast."""
+    included = torch._C._dispatch_tls_local_include_set()
+    excluded = torch._C._dispatch_tls_local_exclude_set() - _AUTOCAST_KEYS
+
+    def restored() -> contextlib.AbstractContextManager[object]:
+        with torch.overrides.enable_reentrant_dispatch():
+            off = _autocast_keys_off()
+        return torch._C._ForceDispatchKeyGuard(included, excluded | off)
+
+    return restored
+
+
+def is_autocasting() -> bool:
+    """For use inside __torch_dispatch__, where autocast is masked."""
+    with torch.overrides.enable_reentrant_dispatch():
+        return bool(torch._C._is_any_autocast_enabled())
+
+
+def _autocast_keys_off() -> torch._C.DispatchKeySet:
+    return torch._C._dispatch_tls_local_exclude_set() & _AUTOCAST_KEYS

@@ -71,3 +71,7 @@ def holds_plain_data(tensor: torch.Tensor) -> bool:
     """Whether it is a real tensor that is nothing but a strided window on a storage."""
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     return plain and not (tensor.is_nested or tensor.is_quantized) and has_data(tensor)
+
+
+def is_numbered_constant(name: str) -> bool:
+    return name.rpartition(".")[2].startswith(("_tensor_constant", "lifted_tensor_", "_constant_"))

@@ -2,45 +2,118 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+import enum
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode, should_allow_numbers_as_tensors
 from torch.fx import GraphModule
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
+
+if TYPE_CHECKING:  # Importing AOTAutograd takes seconds.
+    from torch._functorch._aot_autograd.schemas import GraphSignature as GraphSignature
+
+GET_DATA = vars(torch._C.TensorBase)["data"].__get__
+SET_DATA = vars(torch._C.TensorBase)["data"].__set__
+
+
+class AotLimit(enum.Enum):
+    """What AOTAutograd refuses, with the texts of its errors."""
+
+    SHARED_STORAGE = ("aliased inputs that are mutated", "duplicated inputs that are mutated")
+    WRITE_WITH_GRADIENT = ("requires gradients, and received a mutation",)
+    RESHAPED_INPUT = ("received a metadata mutation",)
+    SUBCLASS = ("not currently supported with traceable tensor subclass",)
+
+
+def limit_behind(error: Exception) -> AotLimit | None:
+    return next((limit for limit in AotLimit if any(text in str(error) for text in limit.value)), None)
+
+
+def lost_a_tensor(error: Exception) -> bool:
+    return "fake tensor in the exported program constant" in str(error)
+
+
+def is_for_dynamo(error: Exception) -> bool:
+    """Whether Dynamo takes this from a backend as a signal, to start again or to run the frame eagerly."""
+    from torch._dynamo import exc
+
+    return isinstance(error, (exc.TorchDynamoException, *exc.exceptions_allowed_to_be_fallback))
+
+
+def runs_on_real_tensors(op: OpOverload) -> bool:
+    """Whether fake mode really runs the op when it is given no fake tensor."""
+    return should_allow_numbers_as_tensors(op)
+
+
+def declares_aliasing(op: OpOverload) -> bool:
+    return any(result.alias_info for result in op._schema.returns)
 
 
 def is_custom_backward(grad_fn: object) -> bool:
     return isinstance(grad_fn, torch.autograd.function.BackwardCFunction)
 
 
-def dispatch_keys_restorer() -> Callable[[], Any]:
-    """Capture this thread's dispatch keys, as a factory of contexts that put them back."""
-    included, excluded = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
-    return lambda: torch._C._ForceDispatchKeyGuard(included, excluded)
+def as_intermediate(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor with a history, so that it may be written though it requires a gradient."""
+    with torch.enable_grad():
+        return torch._C._functions.DelayedError("", 1)(tensor.requires_grad_())  # type: ignore[attr-defined]
+
+
+def inner_tensors(value: object) -> list[object]:
+    """The parts of a wrapper subclass, at any depth. Anything else is its own only part."""
+    if not is_traceable_wrapper_subclass(value):
+        return [value]
+    return [part for name in value.__tensor_flatten__()[0] for part in inner_tensors(getattr(value, name))]
+
+
+def with_inner_tensors(tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """`change` applied to a plain tensor, or to each one inside a wrapper subclass."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return change(tensor)
+    return transform_subclass(
+        tensor, lambda _, part: with_inner_tensors(part, change) if torch.is_tensor(part) else part
+    )
+
+
+@contextlib.contextmanager
+def any_value_allowed(mode: FakeTensorMode) -> Iterator[None]:
+    """Let the mode take real constants, and give a symbol for `item`."""
+    saved = mode.allow_non_fake_inputs, mode.allow_scalar_outputs
+    mode.allow_non_fake_inputs = mode.allow_scalar_outputs = True
+    try:
+        yield
+    finally:
+        mode.allow_non_fake_inputs, mode.allow_scalar_outputs = saved
 
 
 def tracing_before_dispatch() -> bool:
     return bool(torch._ops._len_torch_dispatch_stack_pre_dispatch())
 
 
-def caller_is_autocasting() -> bool:
-    """For use inside __torch_dispatch__, where autocast is masked."""
-    with torch.overrides.enable_reentrant_dispatch():
-        return bool(torch._C._is_any_autocast_enabled())
-
-
-def stock_aot_export_module(*args: Any, **kwargs: Any) -> Any:
+def stock_aot_export_module() -> Callable[..., tuple[Any, GraphSignature]]:
     from torch._functorch.aot_autograd import aot_export_module
 
-    return aot_export_module(*args, **kwargs)
+    return aot_export_module
 
 
-def aot_backend(compiler: Callable[..., Any], decompositions: Any) -> Callable[..., Any]:
+def aot_backend(
+    compiler: Callable[[GraphModule, Sequence[object]], Any],
+    decompositions: Mapping[Any, Callable[..., object]],
+    *,
+    copies_back: bool,
+) -> Callable[..., object]:
+    """With `copies_back` the graphs update their inputs. Otherwise torch does, after the forward pass only."""
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.aot_autograd import make_boxed_func
 
-    def boxed(module: GraphModule, inputs: Any) -> Any:
+    def boxed(module: GraphModule, inputs: Sequence[object]) -> object:
         compiled = compiler(module, inputs)
         return compiled if getattr(compiled, "_boxed_call", False) else make_boxed_func(compiled)
 
-    return aot_autograd(fw_compiler=boxed, decompositions=decompositions)
+    return aot_autograd(
+        fw_compiler=boxed, decompositions=dict(decompositions), keep_inference_input_mutations=copies_back
+    )

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch.export import ExportedProgram
 
 from refunc import _torch
+from refunc.driver.snapshot import Snapshot
 from refunc.errors import InputError, MismatchError, brief
+from refunc.ir.fakes import share_storage
 from refunc.ir.layout import layout_of
 from refunc.ir.modules import state_of
+from refunc.ir.nested import leaves
 
 # (rtol, atol): room for another order of rounding, as after a decomposition.
 _TOLERANCES = {
@@ -24,17 +28,25 @@ _TOLERANCES = {
 }
 
 
+_Program = Callable[..., object]
+
+
+class _Tolerance(NamedTuple):
+    rtol: float | None = None
+    atol: float | None = None
+
+
 class _Run(NamedTuple):
-    outputs: list[Any]
-    inputs: dict[str, Any]
+    outputs: list[object]
+    inputs: dict[str, object]
     state: dict[str, torch.Tensor]
 
 
 def compare(
-    reference: Any,
-    candidate: Any,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any] | None = None,
+    reference: object,
+    candidate: object,
+    args: Sequence[object],
+    kwargs: Mapping[str, object] | None = None,
     *,
     rtol: float | None = None,
     atol: float | None = None,
@@ -47,29 +59,55 @@ def compare(
     args = (args,) if isinstance(args, torch.Tensor) else args
     if not isinstance(args, list | tuple):
         raise InputError(f"`args` is a tuple of arguments; got {type(args).__name__}")
-    reference, candidate = _callable(reference), _callable(candidate)
+    _compare(_callable(reference), _callable(candidate), args, kwargs or {}, _Tolerance(rtol, atol))
+
+
+def compare_programs(reference: ExportedProgram, candidate: ExportedProgram, written: Collection[str]) -> None:
+    """`compare` on the saved inputs, in little memory: only the state named is copied, and the rest must not move."""
+    state = {**reference.constants, **reference.state_dict}
+    tensors = {name: each for name, each in state.items() if torch.is_tensor(each) and share_storage(each, each)}
+    moving = {_torch.storage_id(each) for name, each in tensors.items() if name in written}
+    shared = {name: each for name, each in tensors.items() if _torch.storage_id(each) not in moving}
+    versions = {name: _torch.version_of(each) for name, each in shared.items()}
+    args, kwargs = reference.example_inputs
+    _compare(
+        reference.module(), candidate.module(), args, kwargs, _Tolerance(), set(map(_torch.storage_id, shared.values()))
+    )
+    for name, each in shared.items():
+        if _torch.version_of(each) != versions[name]:
+            raise MismatchError(f"`{name}` is written, though the result does not declare it")
+
+
+def _compare(
+    reference: _Program,
+    candidate: _Program,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    tolerance: _Tolerance,
+    shared: Collection[int] = (),
+) -> None:
     try:
-        expected = _run(reference, args, kwargs or {})
+        expected = _run(reference, args, kwargs, shared)
     except Exception as error:
         raise InputError(f"the reference fails on these inputs ({brief(error)})") from error
     try:
-        actual = _run(candidate, args, kwargs or {})
+        actual = _run(candidate, args, kwargs, shared)
     except Exception as error:
         raise MismatchError(f"the reference runs, but the candidate fails ({brief(error)})") from error
     if len(actual.outputs) != len(expected.outputs):
         raise MismatchError(f"the candidate has {len(actual.outputs)} outputs, the reference {len(expected.outputs)}")
     for index, pair in enumerate(zip(actual.outputs, expected.outputs)):
-        _check(f"output {index}", *pair, rtol, atol, strides=True)
+        _check(f"output {index}", *pair, tolerance, strides=True)
     for name, value in expected.inputs.items():
-        _check(f"input {name} after the call", actual.inputs[name], value, rtol, atol)
-    # State that only one side has must not move.
+        _check(f"input {name} after the call", actual.inputs[name], value, tolerance)
+    # A weight or an attribute that only one side has must not move. Inside an object it may be mere scratch.
     before = _state_of(candidate) | _state_of(reference)
     for name, value in before.items():
         found, wanted = actual.state.get(name, value), expected.state.get(name, value)
-        _check(f"buffer `{name}` after the call", found, wanted, rtol, atol)
+        _check(f"buffer `{name}` after the call", found, wanted, tolerance)
 
 
-def _callable(program: Any) -> Any:
+def _callable(program: object) -> _Program:
     if isinstance(program, ExportedProgram):
         return program.module()
     if not callable(program):
@@ -77,32 +115,35 @@ def _callable(program: Any) -> Any:
     return program
 
 
-def _state_of(program: Any) -> dict[str, torch.Tensor]:
+def _state_of(program: _Program) -> dict[str, torch.Tensor]:
     state: dict[str, torch.Tensor] = {}
     if isinstance(program, torch.nn.Module):
         state.update(state_of(program))
         for prefix, module in program.named_modules():
             state.update({f"{prefix}.{name}".lstrip("."): v for name, v in vars(module).items() if torch.is_tensor(v)})
     # Tracers number their constants as they meet them, so these names say nothing.
-    return {name: tensor for name, tensor in state.items() if not _is_numbered_constant(name)}
+    return {name: tensor for name, tensor in state.items() if not _torch.is_numbered_constant(name)}
 
 
-def _is_numbered_constant(name: str) -> bool:
-    return name.rpartition(".")[2].startswith(("_tensor_constant", "lifted_tensor_", "_constant_"))
+def _held_by(program: _Program) -> dict[str, torch.Tensor]:
+    """Its state, and the tensors inside its own objects."""
+    return Snapshot(program).tensors | _state_of(program) if isinstance(program, torch.nn.Module) else {}
 
 
-def _run(program: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Run:
-    memo: dict[int, Any] = {}
-    tensors = [*_torch.pytree.tree_leaves((args, kwargs)), *_state_of(program).values()]
-    for tensor in filter(torch.is_tensor, tensors):
-        if id(tensor) not in memo:  # One memo keeps the copies aliased as the originals are.
+def _run(program: _Program, args: Sequence[object], kwargs: Mapping[str, object], shared: Collection[int]) -> _Run:
+    """`shared` holds the storages that need no copy."""
+    memo: dict[int, object] = {}
+    for tensor in leaves([_torch.pytree.tree_leaves((args, kwargs)), _held_by(program)], torch.Tensor):
+        if shared and share_storage(tensor, tensor) and _torch.storage_id(tensor) in shared:
+            memo[id(tensor)] = tensor
+        elif id(tensor) not in memo:  # One memo keeps the copies aliased as the originals are.
             twin = copy.deepcopy(detached := tensor.detach(), memo)
             memo[-id(detached)] = detached
             memo[id(tensor)] = torch.nn.Parameter(twin, False) if isinstance(tensor, torch.nn.Parameter) else twin
     args, kwargs = copy.deepcopy((tuple(args), dict(kwargs)), memo)
     if isinstance(program, torch.nn.Module):
         program = copy.deepcopy(program, memo)
-    with _seeded(), torch.no_grad():
+    with _seeded(), _new_memory_filled(), torch.no_grad():
         outputs = _torch.pytree.tree_leaves(program(*args, **kwargs))
     named = {**{str(index): each for index, each in enumerate(args)}, **{f"`{k}`": v for k, v in kwargs.items()}}
     inputs = {
@@ -111,7 +152,7 @@ def _run(program: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Run:
         for path, leaf in _torch.pytree.tree_leaves_with_path(each)
         if torch.is_tensor(leaf)
     }
-    return _Run(outputs, inputs, _state_of(program))
+    return _Run(outputs, inputs, _held_by(program))
 
 
 @contextlib.contextmanager
@@ -124,26 +165,41 @@ def _seeded() -> Iterator[None]:
         yield
 
 
-def _check(
-    what: str, actual: Any, expected: Any, rtol: float | None, atol: float | None, *, strides: bool = False
-) -> None:
+@contextlib.contextmanager
+def _new_memory_filled() -> Iterator[None]:
+    """What `empty` returns is then the same on both sides, so memory that was never written makes no difference."""
+    with _torch.deterministic(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*deterministic")
+        yield
+
+
+def _check(what: str, actual: object, expected: object, tolerance: _Tolerance, *, strides: bool = False) -> None:
+    if actual is expected:
+        return
     if not isinstance(actual, torch.Tensor | float) or not isinstance(expected, torch.Tensor | float):
         if type(actual) is not type(expected) or actual != expected:
             raise MismatchError(f"{what} differs: {actual!r}, where the reference has {expected!r}")
         return
-    dtype = expected.dtype.to_real() if isinstance(expected, torch.Tensor) else torch.float32
-    default_rtol, default_atol = _TOLERANCES.get(dtype, (0, 0))
-    try:
-        torch.testing.assert_close(
-            actual,
-            expected,
-            rtol=default_rtol if rtol is None else rtol,
-            atol=default_atol if atol is None else atol,
-            equal_nan=True,
+    if not _is_identical(actual, expected):
+        dtype = expected.dtype.to_real() if isinstance(expected, torch.Tensor) else torch.float32
+        rtol, atol = (
+            usual if given is None else given for given, usual in zip(tolerance, _TOLERANCES.get(dtype, (0, 0)))
         )
-    except (AssertionError, TypeError) as error:
-        raise MismatchError(f"{what} differs: {' '.join(str(error).split())}") from None
+        try:
+            torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
+        except (AssertionError, TypeError) as error:
+            raise MismatchError(f"{what} differs: {' '.join(str(error).split())}") from None
     if not (strides and torch.is_tensor(actual) and torch.is_tensor(expected)):
         return
     if not layout_of(expected).same_strides(layout_of(actual)):
         raise MismatchError(f"{what} has the strides {actual.stride()}, where the reference has {expected.stride()}")
+
+
+def _is_identical(actual: object, expected: object) -> bool:
+    """The usual case, which needs none of the temporaries that a tolerance does."""
+    if not (isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor)):
+        return False
+    plain = _torch.holds_plain_data(actual) and _torch.holds_plain_data(expected)
+    return (
+        plain and (actual.dtype, actual.device) == (expected.dtype, expected.device) and torch.equal(actual, expected)
+    )

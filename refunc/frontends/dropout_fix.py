@@ -5,8 +5,7 @@ Eager's returns its argument. If that has gaps, the tracer drops a later `contig
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch.fx import GraphModule
@@ -29,18 +28,27 @@ def traced_truly(trace: Callable[[], Graph]) -> Graph:
         return trace()
 
 
-def _misleads(input: Any, p: float = 0.5, train: bool = True, *_: Any, training: bool = True, **options: Any) -> bool:
-    return not (p and train and training) and not layout_of(input).is_dense
+def _misleads(
+    input: object, p: object = 0.5, train: object = True, *_: object, training: object = True, **options: object
+) -> bool:
+    return not (p and train and training) and isinstance(input, torch.Tensor) and not layout_of(input).is_dense
 
 
 def _was_misled(module: GraphModule) -> bool:
     nodes = module.graph.find_nodes(op="call_function", target=aten.dropout.default)
     return any(
-        _misleads(node.args[0].meta["val"], *node.args[1:]) and layout_of(node.meta["val"]).is_dense for node in nodes
+        _misleads(node.all_input_nodes[0].meta["val"], *node.args[1:]) and layout_of(node.meta["val"]).is_dense
+        for node in nodes
     )
 
 
 class _SkipMisleadingDropout(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         return args[0] if function in _DROPOUTS and args and _misleads(*args, **kwargs) else function(*args, **kwargs)

@@ -1,96 +1,212 @@
-"""Tensors that are neither parameters nor buffers. torch.export really writes to them, and forgets assignments."""
+"""What a model does to itself while it is traced.
+
+torch's tracers forget most assignments, fix Python values as they find them, and leave the model changed.
+Here an assignment becomes a write, what no graph can carry is named, and the model is put back.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
-from typing import Any
+import enum
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from refunc import _torch
-from refunc.errors import UnsupportedWriteError
-from refunc.ir.modules import reassigned
-from refunc.ir.nested import leaves
+from refunc._torch import pytree
+from refunc.driver.snapshot import Snapshot
+from refunc.errors import RefuncWarning, UnsupportedWriteError
+from refunc.ir.fakes import share_storage
+from refunc.ir.layout import layout_of
+from refunc.ir.nested import leaves, mapped
+from refunc.ir.sizes import SYMBOLIC, same_shape
 
-_MODULE_FIELDS = set(vars(torch.nn.Module()))
+_PLAIN_VALUES = (int, float, complex, str, enum.Enum, type(None))
+_METADATA = {"__get__", "__len__", "size", "stride", "dim", "numel", "is_floating_point", "is_contiguous"}
+_MOST_NAMED = 6
 
 
-class _Backups(TorchFunctionMode):
-    """Saves the storage of each real tensor that traced code uses, before its first use."""
+class Watch(TorchFunctionMode):
+    """Notes the tensors that traced code reads, and catches the calls that a tracer would get wrong."""
 
     def __init__(self) -> None:
-        self.saved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.read: dict[int, torch.Tensor] = {}
+        self.stand_ins: dict[int, torch.Tensor] = {}  # For real tensors, by their ids.
+        self.transformed = False  # Whether a call ran under vmap, grad or the like.
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not torch.compiler.is_dynamo_compiling() and _torch.tracing_before_dispatch():
-            for tensor in leaves((args, kwargs), torch.Tensor):
-                if type(tensor) in (torch.Tensor, torch.nn.Parameter):
-                    self._save(tensor)
-        return function(*args, **(kwargs or {}))
-
-    def _save(self, tensor: torch.Tensor) -> None:
-        with _torch.isolated():
-            if (
-                tensor.layout is torch.strided
-                and _torch.has_data(tensor)
-                and _torch.storage_id(tensor) not in self.saved
-            ):
-                whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-                self.saved[_torch.storage_id(tensor)] = whole, whole.clone()
-
-
-@contextlib.contextmanager
-def writes_undone() -> Iterator[None]:
-    backups = _Backups()
-    try:
-        with backups:
-            yield
-    finally:
-        with _torch.isolated():
-            for whole, backup in backups.saved.values():
-                if not torch.equal(whole, backup):
-                    whole.copy_(backup)
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        if torch.compiler.is_dynamo_compiling():
+            return function(*args, **(kwargs or {}))
+        self.transformed |= _torch.is_transforming()
+        given = leaves((args, kwargs), torch.Tensor)
+        if self.stand_ins and any(id(each) in self.stand_ins for each in given):
+            args, kwargs = mapped(lambda leaf: self.stand_ins.get(id(leaf), leaf), (args, kwargs))
+        if function == _torch.GET_DATA:  # The tracers lose track of its result.
+            function = torch.Tensor.detach
+        elif function == _torch.SET_DATA:
+            return _check_data_assignment(*given)
+        elif function is torch.fused_moving_avg_obs_fake_quant:
+            _check_observer(given, args, kwargs or {})
+        result = function(*args, **(kwargs or {}))
+        if torch.is_tensor(result) or getattr(function, "__name__", "") not in _METADATA:
+            self.read.update({id(each): each for each in given})
+        return result
 
 
-def _attributes(mod: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """The plain tensors by name, such as `layer.state` or `layer.caches[0]`."""
-    found = {}
-    for prefix, module in mod.named_modules():
-        for name in vars(module).keys() - _MODULE_FIELDS:
-            for path, leaf in _torch.pytree.tree_leaves_with_path(vars(module)[name]):
-                if torch.is_tensor(leaf):
-                    found[f"{prefix}.{name}".lstrip(".") + _torch.pytree.keystr(path)] = leaf
-    return found
+def _check_data_assignment(target: torch.Tensor, value: torch.Tensor) -> None:
+    target, value = _torch.bare(target), _torch.bare(value)
+    if not (share_storage(target, value) and layout_of(target).same_elements(layout_of(value))):
+        raise UnsupportedWriteError(
+            "the model assigns to a tensor's `.data`, which torch's tracers do not record. "
+            "Use `tensor.detach().copy_(value)`, or assign the attribute itself."
+        )
 
 
-@contextlib.contextmanager
-def assignments_noted(mod: torch.nn.Module) -> Iterator[dict[str, torch.Tensor]]:
-    """The dictionary given gains each plain tensor that a call of `mod` replaces."""
-    before = _attributes(mod)
-    replaced: dict[str, torch.Tensor] = {}
-
-    def note(*_: Any) -> None:
-        replaced.update({name: before[name] for name in reassigned(before, _attributes(mod))})
-
-    with mod.register_forward_hook(note):
-        yield replaced
+def _check_observer(tensors: Sequence[torch.Tensor], args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+    per_channel = args[11] if len(args) > 11 else kwargs.get("per_row_fake_quant")
+    if per_channel and any(each.shape == (0,) for each in tensors[1:]):
+        raise UnsupportedWriteError(
+            "a per-channel observer sizes its buffers on its first call, which no graph signature can describe. "
+            "Run the model once before it is traced."
+        )
 
 
-@contextlib.contextmanager
-def as_buffers(mod: torch.nn.Module, names: Iterable[str]) -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        for each in names:
-            if "[" in each:
+class StateChanges:
+    """Follows the calls of one model. Each is `begin`, the call under `watch`, then `finish`."""
+
+    def __init__(self, mod: torch.nn.Module) -> None:
+        self.mod, self.watch = mod, Watch()
+        self.assigned: list[str] = []  # The paths of the tensors whose assignments became writes.
+        self.fixed: list[str] = []  # The paths of what changed, but stays in the graph as it was traced.
+
+    def begin(self) -> Snapshot:
+        with _torch.unobserved():
+            self.before, self.watch.read = Snapshot(self.mod), {}
+            self._versions = {path: _torch.version_of(self._traced(t)) for path, t in self.before.tensors.items()}
+        return self.before
+
+    def finish(self, results: object) -> object:
+        """Copy each assigned tensor into the one that it replaced. Returns the results, kept from those copies."""
+        old = self.before.tensors
+        with _torch.unobserved():
+            new = self._assignments(Snapshot(self.mod), results)
+            targets = {self._allocation(old[path]) for path in new}
+            exposed = {id(t) for t in pytree.tree_leaves((results, new)) if self._allocation(t) in targets}
+        self.assigned = list(new)
+        if exposed:
+            results, new = pytree.tree_map(lambda leaf: leaf.clone() if id(leaf) in exposed else leaf, (results, new))
+        for path, value in new.items():
+            old[path].detach().copy_(value.detach())
+        return results
+
+    def _assignments(self, after: Snapshot, results: object) -> dict[str, torch.Tensor]:
+        old, held = self.before.tensors, after.tensors
+        moved = [value for path, value in held.items() if value is not old.get(path)]
+        read = {*self.watch.read, *map(id, (*moved, *pytree.tree_leaves(results)))}
+        self.fixed = list(_python_changes(self.before.values, after.values))
+        new = {}
+        for path, tensor in old.items():
+            value = held.get(path)
+            if value is tensor or (_torch.holds_plain_data(tensor) and id(tensor) not in read):
+                continue
+            if value is not None and value.dtype == tensor.dtype and same_shape(value.shape, tensor.shape):
+                new[path] = value
+            elif id(tensor) not in read:
+                self.fixed.append(path)
+            else:
                 raise UnsupportedWriteError(
-                    f"the model reads `{each}` and then replaces it, which torch.export forgets. "
-                    "Write into it with copy_, or register it as a buffer."
+                    f"the model replaces `{path}` by a value of another shape or dtype, which no graph signature can "
+                    "describe. Allocate it at its full size and write into it, or return the new value."
                 )
-            path, _, name = each.rpartition(".")
-            owner = mod.get_submodule(path)
-            tensor = vars(owner).pop(name)
-            undo.callback(setattr, owner, name, tensor)
-            owner.register_buffer(name, tensor)
-            undo.callback(delattr, owner, name)
-        yield
+        if new:
+            self._check_sharing(new, held, read)
+        return new
+
+    def _check_sharing(
+        self, new: Mapping[str, torch.Tensor], held: Mapping[str, torch.Tensor], read: Collection[int]
+    ) -> None:
+        """A copy stands for an assignment only if it neither parts nor joins tensors whose sharing shows."""
+        old, stand_ins = self.before.tensors, set(map(id, self.watch.stand_ins.values()))
+        was = {self._allocation(old[path]): path for path in new}
+        now = {self._allocation(value): path for path, value in new.items()}
+        for other, tensor in old.items():
+            if other not in held or id(tensor) in stand_ins:
+                continue
+            path = was.get(self._allocation(tensor))
+            if path and held[other] is not new[path] and (id(tensor) in read or other in new):
+                raise _sharing_changes(path, other, "no longer")
+            path = now.get(self._allocation(held[other]))
+            apart = path and self._allocation(old[path]) != self._allocation(tensor)
+            if path and apart and (self._was_written(old, path) or self._was_written(old, other)):
+                raise _sharing_changes(path, other, "come to")
+
+    def _traced(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.watch.stand_ins.get(id(tensor), tensor)
+
+    def _allocation(self, value: object) -> int:
+        value = self._traced(value) if isinstance(value, torch.Tensor) else value
+        return (
+            _torch.storage_id(value) if isinstance(value, torch.Tensor) and share_storage(value, value) else id(value)
+        )
+
+    def _was_written(self, old: Mapping[str, torch.Tensor], path: str) -> bool:
+        return _torch.version_of(self._traced(old[path])) != self._versions[path]
+
+    def warn(self) -> None:
+        if self.fixed:
+            names = ", ".join(f"`{path}`" for path in self.fixed[:_MOST_NAMED])
+            rest = f" and {len(self.fixed) - _MOST_NAMED} more" if len(self.fixed) > _MOST_NAMED else ""
+            warnings.warn(
+                f"the model changes {names}{rest}, but every call of the graph acts as this first one did. "
+                "If later calls depend on that state, keep it in a tensor of fixed shape that exists before the trace.",
+                RefuncWarning,
+                stacklevel=3,
+            )
+
+
+def _sharing_changes(path: str, other: str, how: str) -> UnsupportedWriteError:
+    return UnsupportedWriteError(
+        f"the model assigns `{path}`, so that it and `{other}` {how} share storage, which no graph signature can "
+        "describe. Give each a tensor of its own, with clone()."
+    )
+
+
+def _python_changes(before: Mapping[str, object], after: Mapping[str, object]) -> Iterator[str]:
+    """The outermost paths at which anything but a tensor that was there already has changed."""
+    reported: set[str] = set()
+    for path in {**before, **after}:
+        if path.rpartition(".")[0] in reported:
+            reported.add(path)
+        elif _has_changed(path, before, after):
+            reported.add(path)
+            yield path
+
+
+def _has_changed(path: str, before: Mapping[str, object], after: Mapping[str, object]) -> bool:
+    old, new = before.get(path), after.get(path)
+    if isinstance(old, torch.Tensor):
+        return False
+    if path not in before:  # Anything else that appears is most often a cached property.
+        return isinstance(new, (torch.Tensor, float, *SYMBOLIC)) or type(new) is int
+    if isinstance(old, _PLAIN_VALUES):
+        return old is not new and (type(old) is not type(new) or old != new)
+    return isinstance(old, list | dict | set) and isinstance(new, list | dict | set) and len(old) != len(new)
+
+
+@contextlib.contextmanager
+def left_as_it_was(mod: torch.nn.Module) -> Iterator[Snapshot]:
+    """Put back the model's attributes, at any depth, and the grad mode."""
+    before = Snapshot(mod)
+    try:
+        with _torch.modes_restored():
+            yield before
+    finally:
+        before.restore()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import torch
 from torch.fx import GraphModule
 
@@ -44,7 +42,3 @@ def state_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
         **dict(module.named_parameters(remove_duplicate=False)),
         **dict(module.named_buffers(remove_duplicate=False)),
     }
-
-
-def reassigned(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
-    return [name for name, tensor in before.items() if after.get(name) is not tensor]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
+import gc
 import importlib
 import io
 import json
@@ -11,24 +13,25 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch.export import ExportedProgram
 
 from refunc._torch import FakeTensor
-from refunc.driver.compare import compare
+from refunc.driver.compare import compare_programs
 from refunc.driver.run import functionalize
-from refunc.errors import InputError, RefuncError, brief, op_name
+from refunc.errors import InputError, RefuncError, RefuncWarning, brief, op_name
 from refunc.ir.nested import leaves
 from refunc.tools.analysis import analyze
 from refunc.tools.demo import run_demo
-from refunc.tools.files import load_program, replacing
+from refunc.tools.files import Archive, open_archive, replacing
 from refunc.tools.findings import Write, counted
 from refunc.tools.report import html_page
 
+_T = TypeVar("_T")
 _TRUST = "Loading a .pt2 file can run code, so use only files that you trust."
 
 
@@ -37,14 +40,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("ignore")
-            return int(options.run(options))
+            warnings.simplefilter("default", RefuncWarning)
+            status = int(options.run(options))
     except RefuncError as error:
-        print("refunc:", _printable(" ".join(str(error).split())), file=sys.stderr)
+        _complain(str(error))
         return 2
     except KeyboardInterrupt:
         return 130
+    for warning in caught:
+        if issubclass(warning.category, RefuncWarning):
+            _complain(f"warning: {warning.message}")
+    return status
+
+
+def _complain(message: str) -> None:
+    print("refunc:", _printable(" ".join(message.split())), file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -53,7 +65,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def on_file(name: str, run: Any, summary: str, output: str | None = None) -> argparse.ArgumentParser:
+    def on_file(
+        name: str, run: Callable[[argparse.Namespace], int], summary: str, output: str | None = None
+    ) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, epilog=_TRUST)
         command.set_defaults(run=run)
         command.add_argument("file", type=Path, metavar="IN", help="a .pt2 file from torch.export.save")
@@ -106,7 +120,8 @@ def _printable(text: str) -> str:
     return "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)
 
 
-def _load(options: argparse.Namespace) -> ExportedProgram:
+@contextlib.contextmanager
+def _opened(options: argparse.Namespace) -> Iterator[Archive]:
     for name in options.modules:
         sys.path.append(".")
         try:
@@ -115,24 +130,46 @@ def _load(options: argparse.Namespace) -> ExportedProgram:
             raise InputError(f"cannot import {name} ({brief(error)})") from error
         finally:
             sys.path.remove(".")
-    with _progress("loading"):
-        return load_program(options.file)
+    with open_archive(options.file) as archive:
+        yield archive
+
+
+def _for_each(archive: Archive, work: Callable[[str, ExportedProgram], _T]) -> dict[str, _T]:
+    """What `work` gives for each program, under a label that is empty for the only one of an ordinary file."""
+    results = {}
+    for name in archive.names:
+        label = "" if archive.names == ["model"] else f"program `{name}`: "
+        with _progress("loading"):
+            program = archive.load(name)
+        try:
+            results[label] = work(name, program)
+        except RefuncError as error:
+            raise RefuncError(f"{label}{error}") from error
+        del program
+        gc.collect()  # A graph holds cycles, and with them the weights.
+    return results
 
 
 def _check(options: argparse.Namespace) -> int:
-    program = _load(options)
-    with _progress("analyzing"):
-        analysis = analyze(program)
+    def listed(name: str, program: ExportedProgram) -> tuple[str, list[dict[str, object]]]:
+        with _progress("analyzing"):
+            analysis = analyze(program)
+        return str(analysis), [_as_json(name, write) for write in analysis.writes]
+
+    with _opened(options) as archive:
+        found = _for_each(archive, listed)
+    writes = [write for _, each in found.values() for write in each]
     if options.json:
-        writes = [_as_json(write) for write in analysis.writes]
-        print(json.dumps({"file": str(options.file), "functional": not writes, "writes": writes}, indent=2))
+        summary = {"file": str(options.file), "programs": archive.names, "functional": not writes, "writes": writes}
+        print(json.dumps(summary, indent=2))
     else:
-        print(_printable(str(analysis)))
-    return 1 if analysis.writes else 0
+        print(_printable("\n".join(f"{label.strip()}\n{table}".lstrip() for label, (table, _) in found.items())))
+    return 1 if writes else 0
 
 
-def _as_json(write: Write) -> dict[str, Any]:
+def _as_json(program: str, write: Write) -> dict[str, object]:
     return {
+        "program": program,
         "node": write.node.name,
         "op": op_name(write.node.target),
         "storage": write.base.name,
@@ -142,49 +179,45 @@ def _as_json(write: Write) -> dict[str, Any]:
 
 
 def _fix(options: argparse.Namespace) -> int:
-    with replacing(options.output) as file:
-        program = _load(options)
-        with _progress("removing writes"):
-            count = len(analyze(program).writes)
-            result = functionalize(program)
-        verdict = "the file has no example inputs with data, so the result is not checked"
-        if _has_data(program):
-            with _progress("checking against the original"):
-                compare(program, result, *program.example_inputs)
-            verdict = "it equals the original on the saved example inputs"
-        with _progress("saving"):
-            _save(result, file)
-    print(_printable(f"wrote {options.output}: removed {counted(count, 'write')}; {verdict}"))
+    with replacing(options.output) as file, _opened(options) as archive, archive.rewritten(file) as add:
+        verdicts = _for_each(archive, lambda name, program: _fixed(options, program, functools.partial(add, name)))
+    summary = "\n".join(label + verdict for label, verdict in verdicts.items())
+    print(_printable(f"wrote {options.output}:" + (" " if len(verdicts) == 1 else "\n") + summary))
     return 0
+
+
+def _fixed(options: argparse.Namespace, program: ExportedProgram, save: Callable[[ExportedProgram], None]) -> str:
+    with _progress("removing writes"):
+        done = f"removed {counted(len(analyze(program).writes), 'write')}"
+        result = functionalize(program)
+    signature = result.graph_signature
+    written = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
+    with _progress("saving"):  # First, since the check runs on the very weights.
+        save(result)
+    if program.example_inputs is None or not _has_data(program):
+        return f"{done}; the file has no example inputs with data, so the result is not checked"
+    with _progress("checking against the original"):
+        compare_programs(program, result, written)
+    return f"{done}; it equals the original on the saved example inputs"
 
 
 def _has_data(program: ExportedProgram) -> bool:
     tensors = leaves([program.example_inputs, program.state_dict], torch.Tensor)
-    return program.example_inputs is not None and not any(
-        each.is_meta or isinstance(each, FakeTensor) for each in tensors
-    )
-
-
-def _save(program: ExportedProgram, file: Any) -> None:
-    buffer = io.BytesIO()  # torch's writer aborts the process if the disk fails under it.
-    try:
-        torch.export.save(program, buffer)
-    except Exception as error:
-        raise InputError(f"torch cannot save the result ({brief(error)})") from error
-    file.write(buffer.getbuffer())
+    return not any(each.is_meta or isinstance(each, FakeTensor) for each in tensors)
 
 
 def _explain(options: argparse.Namespace) -> int:
     if options.output.exists() and options.file.exists() and options.output.samefile(options.file):
         raise InputError(f"cannot write {options.output}: the report would replace the program that it describes")
-    with replacing(options.output) as file:
-        program = _load(options)
+
+    def drawn(name: str, program: ExportedProgram) -> tuple[str, int]:
         with _progress("drawing"):
             analysis = analyze(program)
-            file.write(
-                html_page(options.file.name, [analysis._repr_html_(options.file.name)]).encode(
-                    "utf-8", "backslashreplace"
-                )
-            )
-    print(_printable(f"wrote {options.output}: {counted(len(analysis.writes), 'write')}"))
+            title = options.file.name + ("" if archive.names == ["model"] else f": {name}")
+            return analysis._repr_html_(title), len(analysis.writes)
+
+    with replacing(options.output) as file, _opened(options) as archive:
+        bodies, counts = zip(*_for_each(archive, drawn).values())
+        file.write(html_page(options.file.name, bodies).encode("utf-8", "backslashreplace"))
+    print(_printable(f"wrote {options.output}: {counted(sum(counts), 'write')}"))
     return 0

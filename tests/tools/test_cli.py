@@ -4,6 +4,7 @@ import html.parser
 import json
 import os
 import pty
+import resource
 import subprocess
 import sys
 import zipfile
@@ -12,6 +13,7 @@ import pytest
 import torch
 from cases import field, workloads
 from oracle import assert_no_writes, module
+from torch.export.pt2_archive._package import load_pt2, package_pt2
 
 import refunc
 from refunc.tools.cli import main
@@ -177,3 +179,74 @@ def test_demo(capsys):
     out = capsys.readouterr().out
     assert "entirely functional graph" in out and "aten.masked_fill.Scalar" in out
     assert float(out.split("difference from eager:")[1]) < 1e-5
+
+
+def members(path):
+    with zipfile.ZipFile(path) as archive:
+        return {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
+
+
+@pytest.fixture
+def several(tmp_path):
+    clean = torch.export.export(torch.nn.Linear(3, 2), (torch.ones(2, 3),))
+    programs = {"model": clean, "décodeur": torch.export.export(build(), (torch.ones(2, 3),))}
+    path = tmp_path / "several.pt2"
+    package_pt2(path, exported_programs=programs, extra_files={"a/é.txt": "cat"}, executorch_files={"p": b"\xff\0"})
+    return path
+
+
+def test_every_program_of_an_archive_is_checked_and_explained(several, capsys):
+    assert run("check", several) == 1
+    assert "program `model`:\nno writes\nprogram `décodeur`:\n" in capsys.readouterr().out
+    run("check", several, "--json")
+    assert [write["program"] for write in json.loads(capsys.readouterr().out)["writes"]] == ["décodeur"] * 2
+    assert run("explain", several, "-o", several.with_name("report.html")) == 0
+    text = Page(several.with_name("report.html").read_text(encoding="utf-8")).text
+    assert "several.pt2: décodeur" in text and "No writes" in text and "2 writes" in text
+
+
+def test_fix_keeps_every_member_of_an_archive(several):
+    before, weight = members(several), load(several).state_dict["weight"]
+    assert run("fix", several, "-o", several) == 0 and run("check", several) == 0
+    after, programs = members(several), load_pt2(several).exported_programs
+    assert after.keys() == before.keys()
+    assert all(after[name] == before[name] for name in ("extra/a/é.txt", "data/executorch/p"))
+    assert torch.equal(programs["model"].state_dict["weight"], weight)
+    refunc.compare(build(), programs["décodeur"], (torch.randn(2, 3),))
+
+
+@pytest.mark.parametrize("command", ["check", "fix", "explain"])
+def test_a_compiled_package_is_named(tmp_path, command, capsys):
+    (tmp_path / "kernel.so").write_bytes(b"compiled")
+    package_pt2(tmp_path / "a.pt2", aoti_files=[str(tmp_path / "kernel.so")])
+    assert run(command, tmp_path / "a.pt2", *(["-o", tmp_path / "out"] if command != "check" else [])) == 2
+    assert_one_line(capsys, "AOTInductor package that holds no exported program")
+
+
+def test_a_disk_that_fills_up_leaves_the_old_file(model, capsys):
+    before, limits = model.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    big = save(torch.export.export(torch.nn.Linear(300, 300), (torch.ones(300),)), model.with_name("big.pt2"))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        assert run("fix", big, "-o", model) == 2
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert_one_line(capsys, "cannot write")
+    assert model.read_bytes() == before and set(model.parent.iterdir()) == {model, big}
+
+
+def test_fix_ignores_memory_that_was_never_written(tmp_path):
+    def forward(self, x):
+        y = torch.empty(800, 40)
+        y[:3] = x
+        return y
+
+    path = save(torch.export.export(module(forward), (torch.randn(3, 40),)), tmp_path / "a.pt2")
+    assert run("fix", path, "-o", path) == 0 and not torch.are_deterministic_algorithms_enabled()
+
+
+def test_fix_warns_of_state_that_the_export_advanced(tmp_path, capsys):
+    model = module(lambda self, x: x + self.steps.add_(1), steps=torch.zeros(()))
+    path = save(torch.export.export(model, (torch.ones(2),)), tmp_path / "a.pt2")
+    assert run("fix", path, "-o", path) == 0
+    assert "warning: the program writes to `steps`" in capsys.readouterr().err

@@ -1,0 +1,146 @@
+"""Leaving to torch's functionalization what refunc cannot see into, unless torch is known to get it wrong.
+
+The code is first run on fake tensors below every wrapper, transform and Python function, which shows each
+write as a plain op. Those writes are held against the faults that torch has.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from refunc import _torch
+from refunc.aliasing import scan
+from refunc.aliasing.regions import aliases_of, inner_scopes
+from refunc.decompose.policy import Policy
+from refunc.errors import FakeRunError, RefuncError, UnsupportedWriteError, refusal
+from refunc.frontends.torch_faults import faults
+from refunc.ir.fakes import Fakes, is_symbolic
+from refunc.ir.layout import described
+from refunc.ir.nested import leaves
+from refunc.ir.scope import Placement, Scope
+from refunc.ir.sizes import SYMBOLIC
+from refunc.ops import subgraphs
+
+
+def like(fakes: Fakes, examples: Sequence[object]) -> list[object]:
+    """Fake tensors of our own that alias, and require gradients, as the examples do."""
+    storages: dict[Hashable, torch.Tensor] = {}
+
+    def plain(tensor: torch.Tensor) -> torch.Tensor:
+        allocation, layout = Placement.of(_torch.bare(tensor))
+        made = storages[allocation] = fakes.tensor(layout, storages.get(allocation))
+        return made
+
+    def whole(tensor: torch.Tensor) -> torch.Tensor:
+        made = _torch.with_inner_tensors(tensor, plain)
+        if tensor.requires_grad and not made.requires_grad:
+            return made.requires_grad_() if tensor.is_leaf else _torch.as_intermediate(made)
+        return made
+
+    with fakes.quietly():
+        return [whole(each) if isinstance(each, torch.Tensor) else each for each in examples]
+
+
+class Opened:
+    """The plain ops that `function` comes down to, and those of its backward pass if the user wrote any of it.
+
+    Raises `FakeRunError` if it cannot be traced.
+    """
+
+    def __init__(self, function: Callable[..., object], examples: Sequence[object], fakes: Fakes) -> None:
+        self.fakes, self.backward_updates_inputs = fakes, False
+        grad = torch.is_grad_enabled()
+        with _torch.isolated(torch_functions=True, autocast=True), _torch.modes_restored():
+            inputs = like(fakes, examples)
+            traced = leaves(list(map(_torch.inner_tensors, inputs)), (torch.Tensor, *SYMBOLIC))
+            tracer = make_fx(lambda *_: self._run(function, inputs), _error_on_data_dependent_ops=False)
+            with fakes.quietly(), torch.set_grad_enabled(grad), _torch.any_value_allowed(fakes.mode):
+                self.graph = fakes.run(lambda: tracer(*traced), symbolic=is_symbolic(described(traced)))
+
+    def _run(self, function: Callable[..., object], inputs: Sequence[object]) -> list[object]:
+        outputs = _torch.pytree.tree_leaves(function(*inputs))
+        if has_custom_backward(outputs):
+            tensors = leaves(inputs, torch.Tensor)
+            versions = list(map(_torch.version_of, tensors))
+            ends, starts = ([t for t in each if t.requires_grad] for each in (leaves(outputs, torch.Tensor), tensors))
+            outputs += torch.autograd.grad(ends, starts, list(map(torch.ones_like, ends)), allow_unused=True)
+            self.backward_updates_inputs = versions != list(map(_torch.version_of, tensors))
+        return [part for each in outputs for part in _torch.inner_tensors(each)]
+
+    def fault(self) -> tuple[Node, str] | None:
+        """The first write that torch would get wrong, and how."""
+        with _torch.isolated():
+            return next(_faults(Scope(self.graph, self.fakes)), None)
+
+    def check_after(self, refused: RefuncError) -> None:
+        """Raise the stage's refusal again, unless torch can be trusted with the graph."""
+        if fault := self.fault():
+            raise UnsupportedWriteError(f"{refused}\nNor can torch take over: {refusal(*fault)}") from None
+
+
+def interpreted(module: GraphModule) -> Callable[..., object]:
+    """The graph as a function whose trace keeps the source lines."""
+
+    def run(*inputs: object) -> object:
+        with torch.fx.traceback.preserve_node_meta():
+            return Interpreter(module).run(*inputs, enable_io_processing=False)
+
+    return run
+
+
+def has_custom_backward(outputs: Sequence[object]) -> bool:
+    pending = [each.grad_fn for each in leaves(outputs, torch.Tensor)]
+    seen = set()
+    while pending:
+        function = pending.pop()
+        if function is not None and function not in seen:
+            seen.add(function)
+            pending += [following for following, _ in function.next_functions]
+    return any(map(_torch.is_custom_backward, seen))
+
+
+def _faults(scope: Scope) -> Iterator[tuple[Node, str]]:
+    yield from faults(aliases_of(scope), scan.suspects(scope.module).writes)
+    for inner in inner_scopes(scope):
+        yield from _faults(inner)
+
+
+def functionalized_by_torch(
+    program: ExportedProgram, policy: Policy, refused: UnsupportedWriteError
+) -> ExportedProgram:
+    """What torch's own method makes of a program that the stage has refused, where that is right."""
+    module = program.graph_module
+    writes = [node for each in subgraphs.all_modules(module) for node in scan.suspects(each).writes]
+    if any(node.target in policy.table or (policy.keep and policy.keep(node)) for node in writes):
+        raise refused  # torch would remove these writes in its own way.
+    examples = [slot.meta.get("val") for slot in module.graph.find_nodes(op="placeholder")]
+    try:
+        Opened(interpreted(module), examples, Scope(module).fakes).check_after(refused)
+    except FakeRunError as error:
+        raise refused from error
+    try:
+        with _torch.modes_restored():
+            result = program.run_decompositions({})
+    except Exception as error:
+        raise refused from error
+    if _writes_back_in_turn(result):
+        raise refused
+    return result
+
+
+def _writes_back_in_turn(program: ExportedProgram) -> bool:
+    """torch may give one written input as the new value of another, and then overwrite it first."""
+    signature, scope = program.graph_signature, Scope(program.graph_module)
+    updated = {**signature.buffers_to_mutate, **signature.parameters_to_mutate, **signature.user_inputs_to_mutate}
+    slots = dict(zip(program.graph.find_nodes(op="placeholder"), signature.input_specs))
+    with _torch.isolated():
+        for value in program.graph.output_node().all_input_nodes:
+            spec = slots.get(aliases_of(scope).locate(value).root) if value.name in updated else None
+            if spec and (spec.target or spec.arg.name) in set(updated.values()) - {updated[value.name]}:
+                return True
+    return False
