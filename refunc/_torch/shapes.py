@@ -9,6 +9,8 @@ from typing import TypeVar
 
 import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, disable_fake_tensor_cache
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, ShapeGuardPythonPrinter
 from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
@@ -128,3 +130,24 @@ def as_quotient(expr: sympy.Basic, held: Iterable[sympy.Basic]) -> tuple[sympy.E
         if alike and (rest := expr.args[1] / each.args[1]).is_Integer and rest > 0:
             return each, rest
     return None
+
+
+def resize_storage(meta: torch.Tensor, size: int | torch.SymInt) -> None:
+    """As `UntypedStorage.resize_`, which takes no symbolic size."""
+    torch.ops.inductor.resize_storage_bytes_.default(meta, size)
+
+
+@contextlib.contextmanager
+def symbolic_dispatch(mode: FakeTensorMode) -> Iterator[None]:
+    """Kernels that take symbolic sizes. The mode's own cache is off: with symbols, an entry costs more than a run."""
+    with enable_python_dispatcher(), disable_fake_tensor_cache(mode):
+        yield
+
+
+def suppresses_guards(shape_env: ShapeEnv | None) -> bool:
+    return shape_env is not None and shape_env._suppress_guards_tls()
+
+
+def carries_facts(tensor: torch.Tensor) -> bool:
+    """Whether a fake kernel can tell more of the tensor than its layout: its value, or its class."""
+    return type(tensor) is not FakeTensor or tensor.constant is not None or tensor.layout is not torch.strided

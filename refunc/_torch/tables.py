@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch._ops import OperatorBase, OpOverload
@@ -72,3 +73,10 @@ def triton_body(op: OpOverload) -> Callable[..., object] | None:
 @functools.cache
 def _core_table() -> dict[OperatorBase, Callable[..., object]]:
     return torch._decomp._core_aten_decompositions_post_autograd()
+
+
+def portable_kernels() -> AbstractContextManager[None]:
+    """As under export, composite ops do not choose a vendor's kernel, nor add the guards that such a choice takes."""
+    from torch.export._trace import _ignore_backend_decomps
+
+    return _ignore_backend_decomps()

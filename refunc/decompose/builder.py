@@ -13,7 +13,7 @@ from refunc._torch import OpOverload
 from refunc.aliasing import links
 from refunc.decompose import table
 from refunc.decompose.cache import FragmentCache
-from refunc.decompose.fragments import Fragment, Origin
+from refunc.decompose.fragments import DECOMPOSED_FROM, Fragment, Origin
 from refunc.decompose.guards import no_narrowing
 from refunc.decompose.policy import Composites, Guards, Policy
 from refunc.decompose.table import Entry, Operator
@@ -149,14 +149,20 @@ class Builder:
             recompile_all(body)
         strict = self.policy.guards is Guards.OWN and self._is_callers(op, entry)
         try:
-            with no_narrowing(fakes.shape_env if strict else None):
-                recording = run(function)
+            with no_narrowing(fakes.shape_env if strict else None), _torch.portable_kernels():
+                trusted = not (writes or mode.autocast or self.policy.legal or self._is_callers(op, entry))
+                recording = run(function, through=functools.partial(self._trusted_entry, op)) if trusted else None
+                if recording is None or (recording.writes and recording.chains):  # An entry may alias its argument.
+                    recording = run(function)
                 # Writes to arguments are dropped below, but an expanded tensor cannot be written at all.
                 if not writes and any(map(may_overlap_itself, recording.written_inputs())):
                     recording = run(table.on_dense_arguments(function))
             if recording.result is NotImplemented:
                 return None
-            fragment = Fragment.of(recording, like, Origin(str(op), table.name_of(op, entry)))
+            fragment = Fragment.of(recording, like, self._origin(op, entry))
+            for value, chain in recording.chains.items():
+                if value.node is not None:
+                    value.node.meta[DECOMPOSED_FROM] = tuple(self._origin(each, self.entries(each)[0]) for each in chain)
             finish = Finish.EXPANDED if writes else Finish.FUNCTIONAL if like is None else Finish.LAID_OUT
             self._finish(fragment.scope, finish)
         except DecompositionError:
@@ -167,10 +173,19 @@ class Builder:
             raise table.failure(op, entry, f"It raised {error}") from error.__cause__
         return fragment.renewed()
 
+    def _trusted_entry(self, outer: Operator, op: OpOverload) -> Entry | None:
+        """One of torch's entries runs inside another, as under its tracer, which saves a fragment for each."""
+        entries = self.entries(op)
+        return None if not entries or op is outer or self._is_callers(op, entries[0]) else entries[0]
+
     def _is_worth_naming(self, node: Node) -> bool:
         """Where no way succeeds, the ATen op tells a backend more than the prim that it leads to."""
         op = _torch.aten_op(node.target)
         return op is None or op.namespace != "prims" or not self.applies_to(node)
+
+    @staticmethod
+    def _origin(op: Operator, entry: Entry) -> Origin:
+        return Origin(str(op), table.name_of(op, entry))
 
     def _is_callers(self, op: Operator, entry: Entry) -> bool:
         return self.table.get(op) is entry and not table.is_stock(op, entry)

@@ -64,7 +64,7 @@ class Fragment:
             flat.append(leaf)
             return _Output(len(flat) - 1)
 
-        shape = mapped(slot, _laid_out(draft, recording.result, like))
+        shape = mapped(slot, _laid_out(draft, recording.result, like, pure=not recording.writes))
         draft.rewire(draft.scope.graph.output_node(), (tuple(flat),), {})
         commit(draft)
         return cls(draft.scope.renewed(), shape, origin)
@@ -158,17 +158,28 @@ def _fetched(draft: Draft, content: torch.Tensor | torch.nn.Module, info: Info) 
     return draft.attribute(content, info, "_constant")
 
 
-def _laid_out(draft: Draft, value: Argument, wanted: Info) -> Argument:
+def _laid_out(draft: Draft, value: Argument, wanted: Info, *, pure: bool) -> Argument:
     if isinstance(value, list | tuple) and isinstance(wanted, list | tuple) and len(value) == len(wanted):
-        return type(value)(_laid_out(draft, *pair) for pair in zip(value, wanted))
+        return type(value)(_laid_out(draft, *pair, pure=pure) for pair in zip(value, wanted))
     if type(value) is not Value or not isinstance(wanted, Layout) or wanted.opaque is not None:
         return value
     if not value.is_tensor or not same_shape(value.layout.size, wanted.size):
         return value
     if not value.layout.same_strides(wanted):
+        value = _before_its_copy(draft, value) if pure else value
         return emit.restride(draft, value, wanted.contiguous if may_overlap_itself(wanted) else wanted.dense)
     misplaced = wanted.is_dense and same(wanted.offset, 0) and not same(value.layout.offset, 0)
     return emit.copy(draft, value, wanted) if misplaced else value
+
+
+def _before_its_copy(draft: Draft, value: Value) -> Value:
+    """Where an entry ends by choosing strides of its own, as torch's for attention does, one copy serves for two."""
+    copied = value.inputs[0] if value.target is aten.permute.default else value
+    if copied.target not in (aten.clone.default, aten.contiguous.default):
+        return value
+    if copied is value:
+        return copied.inputs[0]
+    return emit.permute(draft, copied.inputs[0], [dim % value.layout.rank for dim in leaves(value.args[1], int)])
 
 
 def _constant(tensor: torch.Tensor | GraphModule) -> torch.Tensor | GraphModule:

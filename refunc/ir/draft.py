@@ -110,9 +110,9 @@ class Draft:
 
     def reuse(self, node: Node, args: Arguments, kwargs: Keywords, info: Info, view_of: Value | None = None) -> Value:
         """Draft `node` itself with other arguments, which must all come before it."""
-        assert callable(node.target)
+        target = node.target if callable(node.target) else operator.methodcaller(node.target)
         with self.after(self.scope.position[node]):
-            value = self.call(node.target, args, kwargs, info, view_of)
+            value = self.call(target, args, kwargs, info, view_of)
         value.reuses = node
         self.reused.add(node)
         self.claimed.add(node)

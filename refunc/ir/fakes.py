@@ -15,7 +15,7 @@ from refunc._torch import FakeTensor, FakeTensorMode
 from refunc.errors import FakeRunError, RefuncError, Unsupported, brief
 from refunc.ir.layout import Layout, described, key_of
 from refunc.ir.nested import leaves, mapped
-from refunc.ir.sizes import SYMBOLIC
+from refunc.ir.sizes import SYMBOLIC, Int
 
 _META = torch.device("meta")
 _T = TypeVar("_T")
@@ -38,6 +38,7 @@ class Fakes:
         self.shape_env = self.mode.shape_env
         self.cache: dict[Hashable, Any] = {}
         self.assumed: list[sympy.Basic] = []  # Conditions on sizes that the result has to check.
+        self._bytes: dict[Layout, Int] = {}
         self._makers: dict[torch.device, Callable[[torch.Tensor], torch.Tensor]] = {}
 
     def tensor(self, layout: Layout, within: torch.Tensor | None = None) -> torch.Tensor:
@@ -46,14 +47,22 @@ class Fakes:
             return layout.opaque if isinstance(layout.opaque, FakeTensor) else self.mode.from_tensor(layout.opaque)
         if layout.static and within is None and not layout.offset:
             meta = torch.empty_strided(layout.size, layout.stride, dtype=layout.dtype, device=_META)
-        elif layout.static:
-            meta = _meta_view(layout, within)
         else:
-            with self.quietly():
-                meta = _meta_view(layout, within)
+            meta = self._meta_view(layout, within)
         if layout.device not in self._makers:
             self._makers[layout.device] = _torch.fake_maker(self.mode, layout.device)
         return self._makers[layout.device](_torch.set_lazy_bits(meta, layout.conj, layout.neg))
+
+    def _meta_view(self, layout: Layout, within: torch.Tensor | None) -> torch.Tensor:
+        """`as_strided` takes symbolic sizes as they are, where `set_` and `empty_strided` reason about them."""
+        meta = torch.empty(0, dtype=layout.dtype, device=_META)
+        if isinstance(within, FakeTensor):
+            meta.set_(within.untyped_storage(), 0, (0,), (1,))
+        else:
+            if layout not in self._bytes:
+                self._bytes[layout] = (layout.offset + layout.span) * layout.dtype.itemsize
+            _torch.resize_storage(meta, self._bytes[layout])
+        return meta.as_strided(layout.size, layout.stride, layout.offset)
 
     @property
     def symbols(self) -> ShapeEnv:
@@ -76,7 +85,7 @@ class Fakes:
 
     @contextlib.contextmanager
     def running(self, symbolic: bool) -> Iterator[None]:
-        with self.mode, _torch.python_dispatcher() if symbolic else contextlib.nullcontext():
+        with self.mode, _torch.symbolic_dispatch(self.mode) if symbolic else contextlib.nullcontext():
             yield
 
     def run(self, function: Callable[[], _T], *, symbolic: bool) -> _T:
@@ -110,12 +119,3 @@ def share_storage(a: object, b: object) -> bool:
 
 def _has_storage(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
-
-
-def _meta_view(layout: Layout, within: torch.Tensor | None) -> torch.Tensor:
-    if isinstance(within, FakeTensor):
-        storage = within.untyped_storage()
-    else:
-        storage = torch.empty(layout.offset + layout.span, dtype=layout.dtype, device=_META).untyped_storage()
-    view = torch.empty(0, dtype=layout.dtype, device=_META)
-    return view.set_(storage, layout.offset, layout.size, layout.stride)  # type: ignore[call-overload]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -18,12 +18,12 @@ from refunc.errors import Unsupported
 from refunc.ir import symbols
 from refunc.ir.commit import commit
 from refunc.ir.draft import Draft
-from refunc.ir.fakes import Fakes, is_symbolic, share_storage
+from refunc.ir.fakes import Fakes, Inferred, is_symbolic, share_storage
 from refunc.ir.layout import Layout, described, key_of, layout_of
 from refunc.ir.modes import DEFAULT_MODE, Mode
 from refunc.ir.nested import leaves, mapped
 from refunc.ir.scope import Scope
-from refunc.ir.sizes import SYMBOLIC
+from refunc.ir.sizes import SYMBOLIC, same_shape
 from refunc.ir.value import Argument, Value
 from refunc.ops import effects
 from refunc.ops.higher_order.rule import Runs
@@ -32,8 +32,10 @@ from refunc.ops.higher_order.rules import rule_for
 aten = torch.ops.aten
 VARIABLE = (Layout, *SYMBOLIC)
 Keep = Callable[[OpOverload], bool]
+Through = Callable[[OpOverload], Callable[..., object] | None]
 _QUERIES = {torch.ops.prim.device.default, torch.ops.prim.layout.default}
 SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
+_DATA_DEPENDENT = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 _LIFTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 
 
@@ -53,6 +55,7 @@ class Recording:
     inputs: list[Value]
     result: Argument  # With a Value in place of each tensor.
     inner_writes: bool = False  # Whether a higher-order op among the calls may write.
+    chains: Mapping[Value, tuple[OpOverload, ...]] = field(default_factory=dict)  # The ops that a call is part of.
 
     def calls(self) -> list[tuple[OpOverload, Value]]:
         return [(call.target, call) for call in self.draft.calls if isinstance(call.target, OpOverload)]
@@ -74,10 +77,12 @@ def record(
     *,
     keep: Keep = lambda op: False,
     mode: Mode = DEFAULT_MODE,
+    through: Through = lambda op: None,
     hidden_sizes: bool = True,
 ) -> Recording:
     """Record `function` on described arguments. Composite ops stay whole only if `keep` says so.
 
+    Where `through` gives a function for an op, the calls that it makes are recorded in the op's place.
     With `hidden_sizes`, each symbol that cannot be read off the arguments is one more placeholder.
     """
     graph = Graph()
@@ -97,7 +102,7 @@ def record(
     draft = Draft(Scope(GraphModule(torch.nn.Module(), graph), fakes))
     draft.at(output)
     inputs = [draft.existing(node) for node in nodes]
-    recorder = _Recorder(draft, keep, is_symbolic((args, kwargs)), mode)
+    recorder = _Recorder(draft, keep, is_symbolic((args, kwargs)), mode, through)
     for node, value in zip(nodes, inputs):
         fake = node.meta["val"]
         recorder.bind(fake, value)
@@ -109,7 +114,7 @@ def record(
             return function(*recorder_args, **recorder_kwargs)
 
     result = fakes.run(recorded, symbolic=recorder.symbolic)
-    return Recording(draft, inputs, mapped(recorder.value_of, result), recorder.inner_writes)
+    return Recording(draft, inputs, mapped(recorder.value_of, result), recorder.inner_writes, recorder.chains)
 
 
 class _Recorder(_torch.TorchDispatchMode):
@@ -119,10 +124,14 @@ class _Recorder(_torch.TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # `torch.cond` and its kin have Dynamo find what their functions close over.
 
-    def __init__(self, draft: Draft, keep: Keep, symbolic: bool, mode: Mode) -> None:
+    def __init__(self, draft: Draft, keep: Keep, symbolic: bool, mode: Mode, through: Through) -> None:
         super().__init__()
         self.draft, self.keep, self.symbolic, self.mode = draft, keep, symbolic, mode
         self.inner_writes = False
+        self.chains: dict[Value, tuple[OpOverload, ...]] = {}
+        self._through = through
+        self._inside: list[OpOverload] = []  # The ops whose stand-ins are running.
+        self._guards_count = not _torch.suppresses_guards(draft.fakes.shape_env)
         self._values: dict[int, tuple[torch.Tensor, Value]] = {}  # The tensor is held to keep its id.
 
     def bind(self, result: object, value: Value) -> None:
@@ -168,25 +177,59 @@ class _Recorder(_torch.TorchDispatchMode):
             return self._higher_order(op, args, kwargs)
         if op in _QUERIES or op.overloadpacket in SIZE_QUERIES:
             return op(*args, **kwargs)
+        if op is aten.detach.default and _is_factory((made := self._tensor_value(args[0])).target):
+            self.bind(result := op(*args), made)  # Python's factory functions add this detach.
+            return result
+        if op not in self._inside and (stand_in := self._through(op)) and not effects.call_writes(op, args, kwargs):
+            self._inside.append(op)
+            try:
+                with self:
+                    result = stand_in(*args, **kwargs)
+            finally:
+                self._inside.pop()
+            if result is not NotImplemented:
+                return result
         if _torch.is_composite(op) and not self.keep(op) and op is not aten.detach_.default:
             return self._open(op, args, kwargs)
         drafted = mapped(self.value_of, (args, kwargs))
-        if op is aten.detach.default and _is_factory(drafted[0][0].target):
-            self.bind(result := op(*args), drafted[0][0])  # Python's factory functions add this detach.
-            return result
         if op in _LIFTS and not isinstance(args[0], _torch.FakeTensor):
-            result = op(*args)
-            op = aten.lift_fresh_copy.default  # A literal is a new tensor on every call.
-        else:
-            args, kwargs = mapped(self._faked, (args, kwargs))
-            result = op(*args, **kwargs)
-        tensors = leaves((args, kwargs), torch.Tensor)
-        first = next(iter(leaves(result, torch.Tensor)), None)
-        parent = next((tensor for tensor in tensors if share_storage(tensor, first)), None)
-        view_of = None if parent is None else self._tensor_value(parent)
-        call = self.draft.call(op, drafted[0], drafted[1], described(result), view_of)
-        call.live = must_run(op, args, kwargs)
+            result = op(*args)  # A literal is a new tensor on every call.
+            return self._gave(self.draft.call(aten.lift_fresh_copy.default, *drafted, described(result)), result)
+        args, kwargs = mapped(self._faked, (args, kwargs))
+        tensors, needed = leaves((args, kwargs), torch.Tensor), must_run(op, args, kwargs)
+        result, (info, shares) = self._run(op, args, kwargs, tensors, repeatable=not needed)
+        call = self.draft.call(op, *drafted, info, None if shares is None else self._tensor_value(tensors[shares]))
+        call.live = needed
+        if self._inside:
+            self.chains[call] = tuple(self._inside)
         return self._gave(call, result)
+
+    def _run(
+        self,
+        op: OpOverload,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        tensors: Sequence[torch.Tensor],
+        *,
+        repeatable: bool,
+    ) -> tuple[object, Inferred]:
+        """A call that has been met before needs only a new fake tensor, which costs far less than the kernel."""
+        fakes = self.draft.fakes
+        key = None
+        if repeatable and tensors and not any(map(_torch.carries_facts, tensors)):
+            key = _Recorder, self._guards_count, op, key_of(described((args, kwargs)))
+            if known := fakes.cache.get(key) or _known_result(op, tensors):
+                within = None if known.shares is None else tensors[known.shares]
+                with _torch.isolated():
+                    return mapped(lambda each: fakes.tensor(each, within), known.result), known
+        result = op(*args, **kwargs)
+        first = next(iter(leaves(result, torch.Tensor)), None)
+        shares = next((index for index, tensor in enumerate(tensors) if share_storage(tensor, first)), None)
+        inferred = Inferred(described(result), shares)
+        pending = fakes.shape_env is not None and fakes.shape_env.pending_fresh_unbacked_symbols
+        if key and not pending and isinstance(result, _torch.FakeTensor) and _is_plain(op, result, tensors):
+            fakes.cache[key] = inferred
+        return result, inferred
 
     def _higher_order(
         self, op: _torch.HigherOrderOperator, args: Sequence[object], kwargs: Mapping[str, object]
@@ -225,6 +268,23 @@ class _Recorder(_torch.TorchDispatchMode):
             self.draft.introduce(call, compute_unbacked_bindings(shape_env, result))
         self.bind(result, call)
         return result
+
+
+def _known_result(op: OpOverload, tensors: Sequence[torch.Tensor]) -> Inferred | None:
+    """torch's fake kernel for batch norm makes forty calls, and a convolutional model has one for each layer."""
+    if op is not aten._native_batch_norm_legit_no_training.default:
+        return None
+    first, *others = map(layout_of, tensors)
+    alike = all(each.dtype is first.dtype and same_shape(each.size, first.size[1:2]) for each in others)
+    if not (alike and first.device.type == "cpu" and same_shape(first.stride, first.contiguous.stride)):
+        return None
+    return Inferred((first.dense, first.fresh([0]), first.fresh([0])), None)
+
+
+def _is_plain(op: OpOverload, result: _torch.FakeTensor, arguments: Sequence[torch.Tensor]) -> bool:
+    """Whether a layout says all that there is to say of this result."""
+    fresh = not any(result is each for each in arguments) and not _torch.carries_facts(result)
+    return fresh and op.namespace == "aten" and not any(tag in op.tags for tag in _DATA_DEPENDENT)
 
 
 def _is_factory(op: object) -> bool:
