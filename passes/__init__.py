@@ -8,6 +8,15 @@ from .attention import DecomposeSDPA
 from .dropout import RemoveInferenceDropout
 from .functional import Decompose, Refunctionalize
 from .pipeline import Pipeline
+from .reinplace import Reinplace
 from .softmax import ReplaceSafeSoftmax
 
-__all__ = ["Decompose", "DecomposeSDPA", "Pipeline", "Refunctionalize", "RemoveInferenceDropout", "ReplaceSafeSoftmax"]
+__all__ = [
+    "Decompose",
+    "DecomposeSDPA",
+    "Pipeline",
+    "Refunctionalize",
+    "Reinplace",
+    "RemoveInferenceDropout",
+    "ReplaceSafeSoftmax",
+]

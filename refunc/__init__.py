@@ -11,6 +11,7 @@ if importlib.util.find_spec("numpy") is None:  # refunc needs none, and a comman
 
 from refunc import passes
 from refunc.driver.compare import compare
+from refunc.driver.reinplace import reinplace
 from refunc.driver.run import functionalize
 from refunc.driver.verify import verify
 from refunc.errors import MismatchError, NotFunctionalError, RefuncError, RefuncWarning, UnsupportedWriteError
@@ -35,6 +36,7 @@ __all__ = [
     "functional_decompositions",
     "functionalize",
     "passes",
+    "reinplace",
     "run_decompositions",
     "verify",
 ]

@@ -1,0 +1,124 @@
+"""The way back: from a functional graph to one that writes in place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import GraphModule, Node
+
+from refunc.aliasing.regions import inner_scopes
+from refunc.driver import edge_dialect, exported_program
+from refunc.driver.workspace import Graph, Workspace, module_of, working
+from refunc.ir.scope import Scope
+from refunc.ops import subgraphs
+from refunc.ops.selection import Selection, Selector, read_selection
+from refunc.reinplacing.apply import apply_plan
+from refunc.reinplacing.executorch import Portable
+from refunc.reinplacing.goals import WriteBack, copies_back
+from refunc.reinplacing.plan import KeptCopy, Plan, plan_writes
+from refunc.reinplacing.runtime import Runtime
+
+_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION)
+
+
+class _Planned(NamedTuple):
+    scope: Scope
+    plan: Plan
+
+
+def reinplace(graph: Graph, *, ops: Selection | None = None) -> Graph:
+    """Write in place wherever that is safe and saves a copy. Returns the type that it was given.
+
+    It turns two things into writes: updates of state that is written back, and scatters into an
+    intermediate whose old value is dead. `ops` selects the in-place calls that the runtime has, and
+    None allows all. The result shares its weights and its state with `graph`, which stays as it was.
+    """
+    return put_writes_back(graph, read_ops(ops))[0]
+
+
+def read_ops(ops: Selection | None) -> Selector | None:
+    return None if ops is None else read_selection(ops, "ops")
+
+
+def put_writes_back(graph: Graph, selects: Selector | None, *, portable: bool = False) -> tuple[Graph, bool]:
+    """`reinplace`, which also says whether anything changed."""
+    with working():
+        space = Workspace(graph).with_values()
+        runtime = _runtime_for(space, selects, portable)
+        top, *inner = _plans(space, runtime)
+        modified = bool(top.plan.finished) or any(each.plan.updates for each in (top, *inner))
+        for scope, plan in inner:
+            apply_plan(scope, plan, runtime)
+        result = space.result(renamed=apply_plan(top.scope, top.plan, runtime, space.watched))
+        if isinstance(result, ExportedProgram) and not isinstance(runtime, Portable):
+            _drop_outputs(result, {each.slot for each in top.plan.finished if each.slot is not None})
+        return result, modified
+
+
+def kept_copies(
+    graph: GraphModule | ExportedProgram, example_inputs: object = None, *, ops: Selection | None = None
+) -> list[KeptCopy]:
+    """The copies that `reinplace` would leave, each with its reason. The nodes are those of `graph`."""
+    with working():
+        space = Workspace(graph, example_inputs).with_values()
+        pairs = zip(subgraphs.all_modules(space.module), subgraphs.all_modules(module_of(graph)))
+        originals = {new: old for own, theirs in pairs for new, old in zip(own.graph.nodes, theirs.graph.nodes)}
+        kept = (each for _, plan in _plans(space, _runtime_for(space, read_ops(ops))) for each in plan.kept)
+        return [KeptCopy(originals[each.node], each.reason, each.bytes) for each in kept]
+
+
+def _runtime_for(space: Workspace, selects: Selector | None, portable: bool = False) -> Runtime:
+    """The edge dialect has no views to write through, whoever runs it."""
+    is_edge = edge_dialect.is_edge(space.module)
+    return Portable(selects, is_edge) if portable or is_edge else Runtime(selects)
+
+
+def _plans(space: Workspace, runtime: Runtime) -> list[_Planned]:
+    """A plan for the graph, then one for each subgraph, whose inputs are not its to write."""
+    scope = space.scope()
+    write_backs = [*copies_back(runtime.aliases(scope)), *_declared(space)]
+    inner = {each.module: each for each in _subgraph_scopes(scope)}.values()
+    return [
+        _Planned(scope, plan_writes(scope, write_backs, runtime)),
+        *(_Planned(each, plan_writes(each, (), runtime)) for each in inner),
+    ]
+
+
+def _subgraph_scopes(scope: Scope) -> Iterator[Scope]:
+    for inner in inner_scopes(scope):
+        yield inner
+        yield from _subgraph_scopes(inner)
+
+
+def _declared(space: Workspace) -> list[WriteBack]:
+    """The write-backs that a program's signature declares."""
+    if space.program is None:
+        return []
+    inputs = {
+        (spec.kind is InputKind.USER_INPUT, spec.target or spec.arg.name): slot
+        for slot, spec in exported_program.input_specs(space.program, space.module).items()
+    }
+    output, found = space.module.graph.output_node(), []
+    outputs = zip(space.program.graph_signature.output_specs, subgraphs.results_of(space.module))
+    for index, (spec, source) in enumerate(outputs):
+        if spec.kind in _MUTATIONS and isinstance(source, Node):
+            state = inputs[spec.kind is OutputKind.USER_INPUT_MUTATION, str(spec.target)]
+            found.append(WriteBack(state, source, output, index))
+    return found
+
+
+def _drop_outputs(program: ExportedProgram, dropped: set[int]) -> None:
+    """State that the graph itself writes is no output, as in what `torch.export.export` gives."""
+    if not dropped:
+        return
+    output, specs = program.graph.output_node(), program.graph_signature.output_specs
+    results = subgraphs.results_of(program.graph_module)
+    specs[:] = [spec for index, spec in enumerate(specs) if index not in dropped]
+    kept = tuple(each for index, each in enumerate(results) if index not in dropped)
+    output.args = (kept,)
+    if "val" in output.meta:
+        output.meta["val"] = tuple(each.meta.get("val") if isinstance(each, Node) else each for each in kept)
+    program.graph_module.recompile()

@@ -1,0 +1,116 @@
+"""Carrying out a plan. Nothing here decides or refuses."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+import torch
+from torch.fx import Node
+
+from refunc import _torch
+from refunc.aliasing.links import picked
+from refunc.aliasing.liveness import Liveness
+from refunc.ir.commit import commit
+from refunc.ir.draft import Draft
+from refunc.ir.layout import Layout
+from refunc.ir.nested import leaves, mapped
+from refunc.ir.scope import Scope, is_input
+from refunc.ir.value import Value
+from refunc.ops import effects, subgraphs
+from refunc.reinplacing.plan import InPlace, Plan
+from refunc.reinplacing.runtime import Runtime
+from refunc.reinplacing.updates import Part
+
+
+def apply_plan(scope: Scope, plan: Plan, runtime: Runtime, watched: Iterable[str] = ()) -> dict[str, str]:
+    """Edit the graph, and return the new name of each replaced node. The nodes named in `watched` are needed."""
+    liveness = Liveness(runtime.aliases(scope))
+    _store_values(liveness, plan)
+    draft = Draft(scope.renewed())
+
+    def value(node: Node) -> Value:
+        return draft.replaced.get(node) or draft.existing(node)
+
+    for decision in plan.updates:
+        _draft_update(draft, liveness, runtime, decision)
+    for write_back in plan.finished:
+        if write_back.slot is None:
+            draft.replaced[write_back.node] = value(write_back.node.all_input_nodes[0])
+    for user in {user for node in draft.replaced for user in node.users} - draft.replaced.keys():
+        args, kwargs = _torch.map_nodes((user.args, user.kwargs), lambda n: value(n) if n in draft.replaced else n)
+        draft.rewire(user, args, kwargs)
+    if states := {each.slot: each.state for each in plan.finished if each.slot is not None}:
+        results = (states.get(slot, each) for slot, each in enumerate(subgraphs.results_of(scope.module)))
+        draft.rewire(scope.graph.output_node(), (_torch.map_nodes(tuple(results), value),), {})
+    spare = {node for node in _helpers(liveness, plan, draft) if node.users}
+    renamed = commit(draft)
+    spare |= {call.node for call in draft.calls if call.node and not call.node.is_impure()}
+    needed = {renamed.get(name, name) for name in watched}
+    for node in reversed(scope.graph.nodes) if spare else ():
+        if node in spare and not node.users and node.name not in needed:
+            scope.graph.erase_node(node)
+    return renamed
+
+
+def _draft_update(draft: Draft, liveness: Liveness, runtime: Runtime, decision: InPlace) -> None:
+    def value(node: Node) -> Value:
+        return draft.replaced.get(node) or draft.existing(node)
+
+    update, node = decision.update, decision.update.node
+    draft.at(node)
+    own = [info for slot, info in enumerate(liveness.scope.parts(node)) if not update.targets.keys() & {None, slot}]
+    count = len(effects.signature(update.call.op).returns) if update.call else 0
+    results = (own[0] if count == 1 else tuple(own)) if own and count else None
+    calls = [runtime.write(draft, value, call, decision.places, results) for call in decision.calls]
+    draft.replaced[node] = None
+    for slot, pickers in (liveness.pickers(node) or {}).items():
+        if slot not in update.targets:
+            result = None if not count else calls[0] if count == 1 else draft.item(calls[0], slot or 0)
+        elif update.call and count and update.call.written == [update.targets[slot]] and runtime.has_strides:
+            result = calls[0]  # Later reads depend on the write, as they do in a traced graph.
+        else:
+            result = runtime.view(draft, value, update.targets[slot], decision.places[update.targets[slot]])
+        draft.replaced.update(dict.fromkeys(pickers, result))
+
+
+def _store_values(liveness: Liveness, plan: Plan) -> None:
+    """Give each node that has moved a fake value in its new storage."""
+    scope = liveness.scope
+    targets: dict[Node, Part | None] = {}
+    for decision in plan.updates:
+        for slot, pickers in (liveness.pickers(decision.update.node) or {}).items():
+            targets.update(dict.fromkeys(pickers, decision.update.targets.get(slot)))
+    for node in sorted(plan.infos, key=scope.position.__getitem__):
+        target, pick = targets.get(node), picked(scope, node)
+        if pick and not target:
+            node.meta["val"] = pick[0].meta["val"][pick[1]]
+            continue
+        sources = [target.base] if target else liveness.aliases.sources(node)
+        within = next(iter(leaves([each.meta.get("val") for each in sources], torch.Tensor)), None)
+        make = functools.partial(_fake_value, scope, within)
+        node.meta["val"] = mapped(make, plan.infos[node])
+
+
+def _fake_value(scope: Scope, within: torch.Tensor | None, leaf: object) -> object:
+    return scope.fakes.tensor(leaf, within) if isinstance(leaf, Layout) else leaf
+
+
+def _helpers(liveness: Liveness, plan: Plan, draft: Draft) -> set[Node]:
+    """The nodes that may have served only the replaced ones: their views, masks and sizes."""
+    found = {node for decision in plan.updates for node in decision.update.absorbed if not is_input(node)}
+    pending = [node.all_input_nodes for node in (*draft.replaced, *found)] + [[each.source for each in plan.finished]]
+    for operands in pending:
+        for each in operands:
+            if (
+                each in found
+                or each in draft.replaced
+                or is_input(each)
+                or effects.kind_of(each) is not effects.Kind.PURE
+            ):
+                continue
+            is_size = isinstance(each.meta.get("val"), torch.SymInt) and not each.meta.get("unbacked_bindings")
+            if is_size or (liveness.aliases.sources(each) and not liveness.reads_data(each)):
+                found.add(each)
+                pending.append(each.all_input_nodes)
+    return found

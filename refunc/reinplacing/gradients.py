@@ -1,0 +1,145 @@
+"""When autograd stands in the way of a write.
+
+A write spoils every saved tensor of its allocation, since views share one version counter. It also gives
+the target's history to the result, which is right only where autograd sees the write and all the views.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from refunc import _torch
+from refunc.aliasing.links import View, picked
+from refunc.aliasing.liveness import Liveness, Place, Use
+from refunc.errors import FakeRunError
+from refunc.ir.fakes import is_symbolic, share_storage
+from refunc.ir.layout import Layout
+from refunc.ir.nested import leaves, mapped
+from refunc.ir.scope import is_input
+from refunc.ops import subgraphs
+from refunc.ops.steps import Detach
+from refunc.reinplacing import wrappers
+
+aten = torch.ops.aten
+
+
+@dataclass
+class _History:
+    """What autograd knows of one allocation."""
+
+    saver: Node | None = None  # The first call that saves a tensor in it.
+    tracked: bool = False  # Some tensor in it needs a gradient.
+    obstacle: Node | None = None  # A leaf, or a view that autograd cannot follow across a write.
+
+
+class Gradients:
+    def __init__(self, liveness: Liveness, enabled: bool) -> None:
+        self.aliases, self.scope = liveness.aliases, liveness.scope
+        self._needed = self._nodes_needing_grad() if enabled and self.scope.grad_inputs else set()
+        self._histories: dict[Place, _History] = collections.defaultdict(_History)
+        self._saved: dict[Node, set[Node]] = {}
+
+    def note(self, top: Place, owners: Iterable[Node], uses: list[Use]) -> None:
+        """These tensors lie in the allocation from now on."""
+        if not self._needed:
+            return
+        history = self._histories[top]
+        made = [Use((picked(self.scope, owner) or [owner])[0], owner) for owner in owners]
+        savers = [user for user, tensor in made if user in self._saved_by(user)]
+        savers += [user for user, tensor in uses if tensor in self._saved_by(user)]
+        savers += [history.saver] if history.saver else []
+        history.saver = min(savers, key=self.scope.position.__getitem__, default=None)
+        history.tracked |= any(tensor in self._needed for _, tensor in made)
+        leaves_ = (tensor for _, tensor in made if is_input(tensor) and tensor in self._needed)
+        history.obstacle = history.obstacle or next(leaves_, None) or self._obstacle(uses)
+
+    def objection(self, node: Node, top: Place, detached: bool, uses: list[Use]) -> str | None:
+        """Why `node`, whose result has these uses, may not write to the allocation."""
+        if not self._needed:
+            return None
+        history = self._histories[top]
+        if history.saver and self.scope.position[history.saver] <= self.scope.position[node]:
+            return f"`{history.saver.name}` saves the old value for the backward pass"
+        if node in self._needed:
+            obstacle = history.obstacle or self._obstacle(uses)
+        else:  # In place, the result would have the target's history.
+            seeing = (user for user, _ in uses if self._tracks(user) and not self.aliases.written(user))
+            obstacle = next(seeing, None) if history.tracked and not detached else None
+            history.obstacle = history.obstacle or (node if history.tracked else None)
+        return f"autograd would not give the same gradients, because of `{obstacle.name}`" if obstacle else None
+
+    def _obstacle(self, uses: list[Use]) -> Node | None:
+        def is_plain(user: Node) -> bool:
+            links = self.aliases.links(user)
+            if not subgraphs.tracks_grad(self.scope, user) or links.keys() - {None}:
+                return False
+            link = links.get(None)
+            return link is None or (isinstance(link, View) and not any(isinstance(s, Detach) for s in link.steps))
+
+        return next((user for user, _ in uses if user.op != "output" and not is_plain(user)), None)
+
+    def _tracks(self, node: Node) -> bool:
+        return _torch.aten_op(node.target) is not aten.detach.default and subgraphs.tracks_grad(self.scope, node)
+
+    def _nodes_needing_grad(self) -> set[Node]:
+        """Erring on the side of too many. A write passes its need on to all that is read later."""
+        nodes = set(self.scope.grad_inputs)
+        for node in self.scope.position:
+            if "val" not in node.meta or nodes.isdisjoint(node.all_input_nodes):
+                continue
+            differentiable = any(map(_is_differentiable, leaves(self.scope.info(node), Layout)))
+            is_detach = _torch.aten_op(node.target) is aten.detach.default
+            if differentiable and (self._tracks(node) or (self.aliases.sources(node) and not is_detach)):
+                nodes.add(node)
+                for target in self.aliases.written(node):
+                    root = self.aliases.locate(target).root
+                    nodes.update(each for each in (root, *self.aliases.users(root)) if each.op != "output")
+        return nodes
+
+    def _saved_by(self, node: Node) -> set[Node]:
+        """Which of its arguments a call saves for the backward pass. The node itself stands for its results."""
+        if node not in self._saved:
+            saves = node in self._needed and self._tracks(node) and not is_input(node)
+            harmless = not saves or picked(self.scope, node) or wrappers.is_wrapper(node)
+            self._saved[node] = set() if harmless else self._ask_autograd(node)
+        return self._saved[node]
+
+    def _ask_autograd(self, node: Node) -> set[Node]:
+        op, fakes, everything = _torch.aten_op(node.target), self.scope.fakes, {node, *node.all_input_nodes}
+        if op is None or "attention" in op.name():  # Which kernel runs, and so what it saves, is settled later.
+            return everything
+        infos = {each: self.scope.info(each) for each in node.all_input_nodes}
+        tensors = {each: fakes.materialize(info) for each, info in infos.items()}
+        saved: list[torch.Tensor] = []
+
+        def tracked(leaf: object) -> object:
+            if isinstance(leaf, torch.Tensor) and (leaf.is_floating_point() or leaf.is_complex()):
+                return leaf.requires_grad_().clone()
+            return leaf
+
+        def run() -> object:
+            with torch.enable_grad():
+                tensors.update({each: mapped(tracked, tensors[each]) for each in self._needed & tensors.keys()})
+                args, kwargs = _torch.map_nodes((node.args, node.kwargs), tensors.__getitem__)
+                with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda packed: packed):
+                    return op(*args, **kwargs)
+
+        try:
+            with fakes.quietly():
+                tensors[node] = fakes.run(run, symbolic=is_symbolic(list(infos.values())))
+        except FakeRunError:
+            return everything
+        return {
+            each
+            for each, value in tensors.items()
+            if any(share_storage(tensor, kept) for tensor in leaves(value, torch.Tensor) for kept in saved)
+        }
+
+
+def _is_differentiable(layout: Layout) -> bool:
+    return layout.dtype.is_floating_point or layout.dtype.is_complex

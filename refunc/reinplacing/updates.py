@@ -1,0 +1,282 @@
+"""Functional calls read as updates: an older tensor, with some of its elements changed.
+
+Each rule says where the result would lie and what would have to be written. None judges whether that is safe.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from refunc import _torch
+from refunc._torch import OpOverload
+from refunc.aliasing.links import Slot
+from refunc.aliasing.liveness import Liveness
+from refunc.aliasing.stride_readers import packet_of
+from refunc.ir.commit import REASON
+from refunc.ir.layout import Info, Layout
+from refunc.ir.nested import leaves, mapped
+from refunc.ir.scope import Scope
+from refunc.ir.sizes import Int, same, same_shape
+from refunc.ops import effects, functional_forms, view_rules
+from refunc.ops.steps import Reshape, Select, Step
+from refunc.ops.twins import twin_of
+
+aten = torch.ops.aten
+
+# They change a few elements and copy all the others.
+_SPARSE = {aten.index_put, aten.index_copy, aten.index_add, aten.index_fill, aten.index_reduce, aten.put}
+_SPARSE |= {aten.scatter, aten.scatter_add, aten.scatter_reduce, aten.masked_scatter}
+JOINS = (aten.cat.default, aten.stack.default)
+SCATTERED_VIEWS = {
+    aten.select_scatter.default: aten.select.int,
+    aten.slice_scatter.default: aten.slice.Tensor,
+    aten.diagonal_scatter.default: aten.diagonal.default,
+    aten.as_strided_scatter.default: aten.as_strided.default,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """A view of a tensor of the graph. It need not have a node of its own."""
+
+    base: Node
+    steps: tuple[Step, ...] = ()
+
+
+class Call(NamedTuple):
+    """An in-place call. A Part stands for each tensor that it writes."""
+
+    op: OpOverload
+    named: Mapping[str, Any]
+
+    @property
+    def written(self) -> list[Part]:
+        return leaves(dict(self.named), Part)
+
+    @property
+    def operands(self) -> list[Node]:
+        return leaves(dict(self.named), Node)
+
+
+class Piece(NamedTuple):
+    """A tensor that ends up in a part of the result. It is copied there unless it lies there already."""
+
+    part: Part
+    source: Node
+
+    @property
+    def call(self) -> Call:
+        return Call(aten.copy_.default, {"self": self.part, "src": self.source})
+
+
+@dataclass(frozen=True)
+class Update:
+    node: Node
+    targets: Mapping[Slot, Part]  # Where each result would lie.
+    call: Call | None = None
+    pieces: Sequence[Piece] = ()
+    is_scatter: bool = False  # It copies elements that it does not compute.
+    absorbed: Sequence[Node] = ()  # Operands that only spell the update.
+    inner: Node | None = None  # The call just before `node`, if that does the work and `node` only casts its result.
+
+
+def _named(op: OpOverload, node: Node) -> dict[str, Any]:
+    """The arguments, whose types the op's schema vouches for."""
+    return effects.by_name(op, node.args, node.kwargs)
+
+
+def update_of(liveness: Liveness, node: Node) -> Update | None:
+    op = _torch.aten_op(node.target)
+    if op is None or op.namespace != "aten" or "val" not in node.meta:
+        return None
+    rule = _RULES.get(op) or (_by_twin if in_place_form(op) else None)
+    return rule(liveness, node, op) if rule else None
+
+
+def replaced_part(scope: Scope, node: Node) -> Piece | None:
+    """For a scatter through a view, the part that it replaces and by what."""
+    op = _torch.aten_op(node.target)
+    if op is aten.where.self:
+        return _selected_by_mask(scope, node)
+    if op not in SCATTERED_VIEWS:
+        return None
+    named = _named(op, node)
+    base, source = named.pop("self"), named.pop("src")
+    steps = view_rules.RULES[SCATTERED_VIEWS[op]](scope.layout(base), scope.layout(source), **scope.infos(named))
+    return Piece(Part(base, tuple(leaves(steps, Step))), source)
+
+
+def _selected_by_mask(scope: Scope, node: Node) -> Piece | None:
+    """Core ATen's `select_scatter`: where(arange(n).view(...) == index, source.unsqueeze(dim).expand(...), base)."""
+
+    def operand(call: object, *packets: object) -> Node | None:
+        matches = isinstance(call, Node) and packet_of(call) in packets and call.args
+        return call.args[0] if isinstance(call, Node) and matches and isinstance(call.args[0], Node) else None
+
+    mask, spread, base = (*node.args, None, None, None)[:3]
+    shaped, raised = operand(mask, aten.eq), operand(spread, aten.expand, aten.expand_copy)
+    counted, source = operand(shaped, aten.view, aten.view_copy), operand(raised, aten.unsqueeze, aten.unsqueeze_copy)
+    if not (shaped and raised and counted and source and isinstance(mask, Node) and isinstance(base, Node)):
+        return None
+    whole, index, dim = scope.layout(base), mask.args[1], raised.args[1]
+    if packet_of(counted) is not aten.arange or type(index) is not int or type(dim) is not int:
+        return None
+    if not whole.rank or type(length := whole.size[dim := dim % whole.rank]) is not int or not 0 <= index < length:
+        return None
+    along = [length if each == dim else 1 for each in range(whole.rank)]
+    fits = (
+        counted.args in ((length,), (0, length), (0, length, 1))
+        and "step" not in counted.kwargs
+        and scope.layout(counted).dtype is torch.int64
+        and same_shape(scope.layout(shaped).size, along)
+        and same_shape(scope.layout(raised).size, [*whole.size[:dim], 1, *whole.size[dim + 1 :]])
+        and scope.layout(source).dtype == whole.dtype
+    )
+    return Piece(Part(base, (Select(dim, index),)), source) if fits else None
+
+
+Rule = Callable[[Liveness, Node, OpOverload], "Update | None"]
+_RULES: dict[OpOverload, Rule] = {}
+
+
+def _update_by(*ops: OpOverload) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(ops, rule))
+        return rule
+
+    return register
+
+
+def _is_like(result: object, target: Layout) -> bool:
+    return isinstance(result, Layout) and result.dtype == target.dtype and result.device == target.device and (
+        same_shape(result.size, target.size)
+    )  # fmt: skip
+
+
+@_update_by(*SCATTERED_VIEWS, aten.where.self)
+def _scatter(liveness: Liveness, node: Node, op: OpOverload) -> Update | None:
+    scope = liveness.scope
+    piece = replaced_part(scope, node)
+    if piece is None or not _is_like(scope.info(node), scope.layout(piece.part.base)):
+        return None
+    masks = leaves(node.args[:2], Node) if op is aten.where.self else []
+    for _ in range(2):  # Up to the arange, and to the unsqueezed source.
+        masks += [each for mask in masks for each in mask.all_input_nodes if each is not piece.source]
+    return Update(node, {None: Part(piece.part.base)}, pieces=[piece], is_scatter=True, absorbed=masks)
+
+
+@_update_by(aten._to_copy.default)
+def _cast(liveness: Liveness, node: Node, op: OpOverload) -> Update | None:
+    """An in-place call casts its result to the dtype of its target, as `gt_` does."""
+    inner, scope = node.prev, liveness.scope
+    twin = _torch.aten_op(inner.target)
+    if node.args != (inner,) or len(inner.users) > 1 or twin is None or torch.Tag.pointwise not in twin.tags:
+        return None
+    if not in_place_form(twin) or not torch.can_cast(scope.layout(inner).dtype, scope.layout(node).dtype):
+        return None
+    if scope.layout(inner).dtype is not torch.bool and not scope.layout(inner).dtype.is_floating_point:
+        return None
+    update = _by_twin(liveness, inner, twin, scope.parts(node))
+    added = REASON in node.meta  # By the removal of a write. A cast of the user's own is not worth a write.
+    return update and dataclasses.replace(update, node=node, is_scatter=added, absorbed=[inner], inner=inner)
+
+
+@_update_by(aten.clone.default)
+def _clone(liveness: Liveness, node: Node, op: OpOverload) -> Update | None:
+    return Update(node, {None: Part(node.all_input_nodes[0])})
+
+
+@_update_by(*JOINS)
+def _join(liveness: Liveness, node: Node, op: OpOverload) -> Update | None:
+    """A join is an update of the tensor in which one of its pieces lies at the right position already."""
+    named, result = _named(op, node), liveness.scope.layout(node)
+    sources, dim = named["tensors"], named.get("dim", 0) % result.rank
+    if not isinstance(sources, list | tuple):
+        return None
+    layouts = [liveness.scope.layout(each) for each in sources]
+    stacking = op is aten.stack.default
+    if any(each.dtype != result.dtype or each.rank != result.rank - stacking for each in layouts):
+        return None
+    positions: list[tuple[Step, ...]] = []
+    start: Int = 0
+    for index, each in enumerate(layouts):
+        if stacking:
+            positions.append((Select(dim, index),))
+        else:
+            positions.append(tuple(view_rules.slicing(result, dim, start, start + each.size[dim], 1, each.size[dim])))
+            start = start + each.size[dim]
+    for source, steps in zip(sources, positions):
+        if whole := _whole_around(liveness, source, steps, result):
+            pieces = [Piece(Part(whole.base, whole.steps + each), it) for each, it in zip(positions, sources)]
+            return Update(node, {None: whole}, pieces=pieces, is_scatter=True)
+    return None
+
+
+def _whole_around(liveness: Liveness, piece: Node, steps: tuple[Step, ...], result: Layout) -> Part | None:
+    place = liveness.place_of(piece)
+    for above in place.path()[1:] if place.layout and not place.layout.empty else ():
+        whole, route = above.layout, above.route()
+        if whole and route and whole.dtype == result.dtype and same(whole.numel, result.numel):
+            reshaping = () if same_shape(whole.size, result.size) else (Reshape(result.size),)
+            if liveness.descend(above, (*reshaping, *steps)).is_same(place):
+                return Part(route[0], (*route[1], *reshaping))
+    return None
+
+
+@functools.cache
+def in_place_form(op: OpOverload) -> OpOverload | None:
+    """The overload that writes its first argument, and whose twin is this one."""
+    name = op.overloadpacket.__name__.removesuffix("_functional")
+    packet = getattr(aten, f"__i{name[2:]}" if name.startswith("__") else f"{name}_", None)
+    for each in _torch.overloads(packet) if isinstance(packet, _torch.OpOverloadPacket) else ():
+        spec = effects.signature(each)
+        twin = twin_of(each) if spec.writes_first and not spec.metadata else None
+        # A composite may draw in another order than its twin, or return its argument.
+        unlike = _torch.is_composite(op) and (spec.random or torch.Tag.maybe_aliasing_or_mutating in op.tags)
+        if twin is not None and twin.op is op and not unlike:
+            return each
+    return None
+
+
+def ignores_values(node: Node, tensor: Node) -> bool:
+    """Whether a call such as `fill` or `copy_` takes from this argument only its layout."""
+    op = _torch.aten_op(node.target)
+    if (
+        op is None
+        or op.namespace != "aten"
+        or node.args[:1] != (tensor,)
+        or tensor in leaves((node.args[1:], node.kwargs), Node)
+    ):
+        return False
+    writing = op if effects.signature(op).writes_first else in_place_form(op)
+    return writing is not None and bool(functional_forms.overwritten_names(writing))
+
+
+def _by_twin(liveness: Liveness, node: Node, op: OpOverload, results: Sequence[Info] = ()) -> Update | None:
+    scope, writing = liveness.scope, in_place_form(op)
+    twin = twin_of(writing) if writing else None
+    assert writing is not None and twin is not None
+    given = _named(op, node)
+    defaults = effects.signature(op).defaults
+    given = {
+        name: defaults[name] for name, own, _ in twin.parameters if own in twin.defaults and name in defaults
+    } | given
+    named = {own: given[name] for name, own, _ in twin.parameters if name in given}
+    first = effects.signature(writing).written[0]
+    several = isinstance(named[first], list | tuple)
+    targets, results = list(named[first]) if several else [named[first]], results or scope.parts(node)
+    if len(targets) != len(results) or liveness.aliases.sources(node) or scope.mode_at(node).casts(op):
+        return None
+    for target, result in zip(targets, results):
+        if not (isinstance(target, Node) and isinstance(like := scope.info(target), Layout) and _is_like(result, like)):
+            return None
+    named[first] = mapped(Part, named[first])
+    slots: dict[Slot, Part] = dict(enumerate(named[first])) if several else {None: named[first]}
+    return Update(node, slots, Call(writing, named), is_scatter=op.overloadpacket in _SPARSE)

@@ -1,0 +1,76 @@
+"""The custom write inside torch's `auto_functionalized` and `auto_functionalized_v2`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch.fx import Node
+
+from refunc import _torch
+from refunc._torch import OpOverload
+from refunc.aliasing.links import Slot
+from refunc.ir.nested import leaves, mapped
+from refunc.ir.scope import Scope
+from refunc.ops import effects, subgraphs, view_rules
+from refunc.ops.step_search import steps_between
+from refunc.ops.steps import Anywhere
+from refunc.reinplacing.updates import Call, Part, Update
+
+aten = torch.ops.aten
+
+
+def is_wrapper(node: Node) -> bool:
+    return subgraphs.name_of(node) in ("auto_functionalized", "auto_functionalized_v2")
+
+
+def counts_from_storage(node: Node) -> bool:
+    """Whether a wrapper finds some view by its offset in the storage."""
+    return is_wrapper(node) and any(name.endswith("_storage_offset") for name in node.kwargs)
+
+
+def unwrapped(scope: Scope, node: Node) -> Update | None:
+    """A wrapper returns the op's results, then the new value of each tensor that it cloned."""
+    op = _torch.aten_op(node.args[0])
+    if op is None or torch.Tag.out in op.tags or any(effects.signature(op).returns) or "val" not in node.meta:
+        return None
+    spec = effects.signature(op)
+    named: dict[str, object] = {name: node.kwargs[name] for name in spec.names if name in node.kwargs}
+    if "_all_bases" in node.kwargs:
+        cloned: Sequence[object] = leaves(node.kwargs["_all_bases"], Node)
+        named |= {name: _argument(scope, node, f"_{name}", leaves(cloned, Node)) for name in spec.written}
+    else:
+        cloned = [named.get(name) for name in spec.names if name in spec.written]
+        if any(isinstance(each, list | tuple) for each in cloned):
+            return None
+        named |= {name: mapped(lambda each: each and Part(each), named.get(name)) for name in spec.written}
+    first = len(scope.parts(node)) - len(cloned)
+    targets: dict[Slot, Part] = {
+        first + index: Part(each) for index, each in enumerate(cloned) if isinstance(each, Node)
+    }
+    return Update(node, targets, Call(op, named), is_scatter=True) if targets and first == _count(op) else None
+
+
+def _count(op: OpOverload) -> int:
+    """An op without results has None in their place."""
+    return max(1, len(effects.signature(op).returns))
+
+
+def _argument(scope: Scope, node: Node, prefix: str, bases: list[Node]) -> Part | list[object] | None:
+    given = {name.removeprefix(f"{prefix}_"): value for name, value in node.kwargs.items() if name.startswith(prefix)}
+    described = scope.infos(given)
+    if "length" in described:
+        length = described["length"]
+        return None if length is None else [_argument(scope, node, f"{prefix}_{i}", bases) for i in range(length)]
+    if described.get("base_index") is None:
+        return None
+    base = bases[described["base_index"]]
+    whole = scope.layout(base)
+    if "storage_offset" in described:
+        place = whole.at(described["size"], described["stride"], described["storage_offset"])
+        steps = steps_between(scope, whole, place)
+        return Part(base, (Anywhere(place, relative=False),) if steps is None else tuple(steps))
+    if "slice_dim" in described:
+        dim, start, end = (described[f"slice_{key}"] for key in ("dim", "start", "end"))
+        return Part(base, tuple(view_rules.slicing(whole, dim, start, end, 1, end - start)))
+    return Part(base)
