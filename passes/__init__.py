@@ -7,6 +7,7 @@ a `PassResult` with a graph of the same type, which is the very graph given if `
 from .attention import DecomposeSDPA
 from .dropout import RemoveInferenceDropout
 from .functional import Decompose, Refunctionalize
+from .legalize import Legalize
 from .pipeline import Pipeline
 from .reinplace import Reinplace
 from .softmax import ReplaceSafeSoftmax
@@ -14,6 +15,7 @@ from .softmax import ReplaceSafeSoftmax
 __all__ = [
     "Decompose",
     "DecomposeSDPA",
+    "Legalize",
     "Pipeline",
     "Refunctionalize",
     "Reinplace",
