@@ -2,6 +2,7 @@
 
 import copy
 import io
+import operator
 
 import pytest
 import torch
@@ -100,7 +101,7 @@ def assert_no_writes(graph):
         assert writes == list(graph.graph.nodes)[-1 - len(writes) : -1]
 
 
-def assert_surgical(before, after):
+def assert_surgical(before, after, *, views_stay=False):
     """Old nodes are kept as they were, bar writes and views, and no dead node is new."""
     old = {node.name: node for node in before.graph.nodes}
     writes = {write.node.name for write in refunc.analyze(before).writes}
@@ -112,7 +113,29 @@ def assert_surgical(before, after):
             assert all(new[name].meta[key] is value or new[name].meta[key] == value for key, value in node.meta.items())
     for name in new.keys() - old.keys():
         assert new[name].users or new[name].is_impure(), f"{name} is dead"
-    return old.keys() - new.keys() - writes
+    gone = [old[name] for name in old.keys() - new.keys() - writes]
+    assert [node for node in gone if views_stay or not is_view_or_holds_a_write(node)] == []
+
+
+def is_view_or_holds_a_write(node):
+    """Judged by schema and by the traced values, not by refunc's own analysis."""
+    if node.target is operator.getitem:
+        source = node.args[0]
+        return is_view_or_holds_a_write(source) or is_write(source)
+    if node.op == "get_attr":
+        return isinstance(operator.attrgetter(node.target)(node.graph.owning_module), torch.fx.GraphModule)
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return any(map(is_write, calls(node.graph.owning_module)))
+    declared = (
+        any(result.alias_info for result in node.target._schema.returns) if hasattr(node.target, "_schema") else False
+    )
+    values = tensors([each.meta.get("val") for each in (node, *node.all_input_nodes[:1])])
+    return declared or len({each.untyped_storage()._cdata for each in values}) == 1 < len(values)
+
+
+def is_write(node):
+    schema = getattr(node.target, "_schema", None)
+    return schema is not None and (schema.is_mutable or "norm" in schema.name)
 
 
 def check(fn, *args, mode="fake", other_args=None, **tolerance):

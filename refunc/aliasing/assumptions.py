@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 
@@ -11,28 +9,25 @@ import torch
 from torch.fx import Node
 
 from refunc import _torch
+from refunc.aliasing import view_or_copy
 from refunc.aliasing.links import View
 from refunc.aliasing.regions import Region, aliases_of
 from refunc.aliasing.storage import Storage
-from refunc.errors import FakeRunError, refusal
+from refunc.errors import refusal
 from refunc.ir.layout import Layout
-from refunc.ir.nested import leaves, mapped
-from refunc.ir.scope import Scope, is_input
+from refunc.ir.nested import leaves
+from refunc.ir.scope import Scope
 from refunc.ir.sizes import SYMBOLIC, Int, depends_on_data, may_be_one
-from refunc.ir.value import Value
-from refunc.ops import effects, record, view_rules
+from refunc.ops import effects, view_rules
 from refunc.ops.steps import Detach, Squeeze
 
 aten = torch.ops.aten
-# By name, so that methods count too. Each returns a view or a copy, as its argument's strides allow.
-_VIEW_OR_COPY = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}
 # The strides of their results do not depend on those of their arguments.
 _FIXED_STRIDES = {
     "mm", "bmm", "addmm", "baddbmm", "linear", "embedding", "index_select", "contiguous", "softmax", "_softmax",
     "new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided",
 }  # fmt: skip
 _MOST_EXAMINED = 64  # In one region. Past that, asking whether each choice shows would cost more than the checks.
-_MOST_SYMBOLS = 4
 
 
 @dataclass(frozen=True)
@@ -44,17 +39,22 @@ class Assumptions:
     not_all_one: list[tuple[Sequence[torch.SymInt], Node]] = field(default_factory=list)
 
 
-def of_regions(scope: Scope, regions: Sequence[Region], storages: Sequence[Storage]) -> Assumptions:
+def of_regions(scope: Scope, regions: Sequence[Region], storages: Sequence[Storage], settled: Set[Node]) -> Assumptions:
+    """`settled` are the calls whose aliasing at size 1 the graph follows by itself."""
     found = Assumptions()
     deciding = [storage.owner for storage in storages if storage.by_address and storage.writes]
     examined: set[Node] = set()
     for region in regions:
-        choices = [node for node in (*region.nodes, *region.readers) if _chooses(node) and node not in examined]
+        choices = [
+            node for node in (*region.nodes, *region.readers) if view_or_copy.chooses(node) and node not in examined
+        ]
         examined.update(choices)
         for node in choices:
-            if len(choices) > _MOST_EXAMINED or _choice_shows(scope, node):
+            if len(choices) > _MOST_EXAMINED or view_or_copy.choice_shows(scope, node):
                 deciding.append(node.all_input_nodes[0])
-                found.not_all_one.extend((sizes, node) for sizes in _sizes_that_make_a_view(scope, node))
+                _check_independent_of_data(scope, node)
+                if node not in settled:
+                    found.not_all_one.extend((each, node) for each in view_or_copy.sizes_that_make_a_view(scope, node))
     for node, cause in _inputs_behind(scope, deciding):
         found.strides[node] = scope.layout(node), cause
     for storage in storages:
@@ -63,63 +63,12 @@ def of_regions(scope: Scope, regions: Sequence[Region], storages: Sequence[Stora
     return found
 
 
-def _name_of(node: Node) -> str:
-    return effects.called_name(node).partition(".")[0] if node.op in ("call_function", "call_method") else ""
-
-
-def _chooses(node: Node) -> bool:
-    name = _name_of(node)
-    return name in _VIEW_OR_COPY or (name == "to" and bool(leaves((node.args, node.kwargs), torch.memory_format)))
-
-
-def _choice_shows(scope: Scope, node: Node) -> bool:
-    """Whether a write after this call, to its result or to its argument, is followed by a read of the other."""
-    aliases, position = aliases_of(scope), scope.position
-    below = {node, *(user for user in aliases.users(node) if aliases.sources(user))}
-    whole = set().union(*aliases.components([node, node.all_input_nodes[0]]))
-    below &= whole
-
-    def first_write(side: Set[Node]) -> float:
-        users = (user for each in side for user in each.users if each in aliases.written(user))
-        return min((position[user] for user in users if position[user] > position[node]), default=math.inf)
-
-    def last_read(side: Set[Node]) -> float:
-        return max((math.inf if is_input(each) else position[user] for each in side for user in each.users), default=0)
-
-    return first_write(below) < last_read(whole - below) or first_write(whole - below) < last_read(below)
-
-
-def _sizes_that_make_a_view(scope: Scope, node: Node) -> Iterator[list[torch.SymInt]]:
-    """For a call that copies: each smallest set of dynamic sizes that, all being 1, would make it a view."""
+def _check_independent_of_data(scope: Scope, node: Node) -> None:
+    """Where sizes depend on the data, a fake tensor takes the cautious way and copies, though eager may not."""
     source = scope.info(node.all_input_nodes[0])
-    if not isinstance(source, Layout) or aliases_of(scope).sources(node):
-        return
-    if source.depends_on_data:
+    if isinstance(source, Layout) and source.depends_on_data and not aliases_of(scope).sources(node):
         reason = "Whether it returns a view depends on the data, and a later write would show it. Use clone or view."
         raise refusal(node, reason)
-    sizes = [n for n in source.size if isinstance(n, torch.SymInt) and may_be_one(n)][:_MOST_SYMBOLS]
-    found: list[set[int]] = []
-    for chosen in (set(each) for k in range(len(sizes)) for each in itertools.combinations(range(len(sizes)), k + 1)):
-        if not any(smaller < chosen for smaller in found) and _is_view_at(scope, node, [sizes[i] for i in chosen]):
-            found.append(chosen)
-            yield [sizes[i] for i in chosen]
-
-
-def _is_view_at(scope: Scope, node: Node, ones: Sequence[torch.SymInt]) -> bool:
-    def number(n: Int) -> int:
-        return n if isinstance(n, int) else _torch.value_where_one(n, ones)
-
-    def sampled(info: object) -> object:
-        if isinstance(info, Layout):
-            return info.at(list(map(number, info.size)), list(map(number, info.stride)), 0)
-        return number(info) if isinstance(info, torch.SymInt) else info
-
-    call = mapped(sampled, record.described_call(scope, node))
-    try:
-        recording = record.record(scope.fakes, record.as_function(scope, node), call, {})
-    except FakeRunError:
-        return False  # The graph does not serve these sizes.
-    return any(each.owner in recording.inputs for each in leaves(recording.result, Value))
 
 
 def following_inputs(scope: Scope) -> Set[Node]:
@@ -137,7 +86,7 @@ def following_inputs(scope: Scope) -> Set[Node]:
 
 def _stride_sources(node: Node) -> Sequence[Node]:
     formats = leaves((node.args, node.kwargs), torch.memory_format)
-    if _name_of(node) in _FIXED_STRIDES or set(formats) - {torch.preserve_format}:
+    if view_or_copy.stem_of(node) in _FIXED_STRIDES or set(formats) - {torch.preserve_format}:
         return ()
     op = _torch.aten_op(node.target)
     if op is not None and effects.signature(op).writes_first:

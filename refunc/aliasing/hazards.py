@@ -15,7 +15,7 @@ from refunc.errors import Unsupported, op_name
 from refunc.ir import overlap
 from refunc.ir.emit import expanded
 from refunc.ir.lattice import Answer
-from refunc.ir.sizes import known
+from refunc.ir.sizes import depends_on_data, example, known
 from refunc.ops import effects, functional_forms
 from refunc.ops.steps import Permute, Select, Slice
 
@@ -70,6 +70,8 @@ def check(op: OpOverload, uses: Sequence[Use], one_value: bool) -> Verdict:
                 in_turn = True
                 continue
             answer = _conflict(op, target, other)
+            if answer is Answer.YES and (_may_be_empty(target.alias) or _may_be_empty(other.alias)):
+                answer = Answer.UNKNOWN
             if answer is Answer.YES:
                 raise Unsupported(
                     f"Its argument `{other.argument}` overlaps the tensor that it writes, so the result "
@@ -85,11 +87,18 @@ def check(op: OpOverload, uses: Sequence[Use], one_value: bool) -> Verdict:
     return Verdict(in_turn, doubts)
 
 
+def _may_be_empty(alias: Alias) -> bool:
+    """Whether the example itself may be fine, as nothing is written there."""
+    return any(depends_on_data(n) or not example(n) for n in alias.layout.size)
+
+
 def _overlaps_itself(alias: Alias) -> bool:
     """Whether it may. Refuses one that does."""
     root = next(each for each in alias.path() if each in alias.storage.roots or each.parent is None)
     by_strides = alias.repeats or alias.storage.by_address or not root.layout.is_dense
     answer = overlap.overlaps_itself(alias.layout) if by_strides else Answer.NO
+    if answer is Answer.YES and _may_be_empty(alias):
+        return True
     if answer is Answer.YES:
         nodes = (each.node for each in alias.path())
         views = [op_name(node.target) for node in nodes if node and node.op == "call_function"]

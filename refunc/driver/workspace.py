@@ -129,4 +129,5 @@ def working() -> Iterator[None]:
 def uninterrupted(edit: Callable[[], object]) -> None:
     """Ctrl-C reaches only the main thread, so an edit in another one is never left half done."""
     with concurrent.futures.ThreadPoolExecutor(1) as worker:
+        worker.submit(int).result()  # The executor waits only for a thread that has finished starting.
         worker.submit(edit).result()

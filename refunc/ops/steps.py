@@ -16,7 +16,6 @@ import torch
 from refunc.ir import emit
 from refunc.ir.draft import Draft
 from refunc.ir.layout import Layout, key_of
-from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope
 from refunc.ir.sizes import Int, known, same
 from refunc.ir.value import Argument, Target, Value
@@ -242,20 +241,22 @@ class Reinterpret(_Call):
 
     def scatter(self, draft: Draft, parent: Value, updated: Value) -> Value:
         if self.op is aten.view.dtype:  # Autograd does not look through it.
-            return emit.untracked(draft, parent, _bitcast(draft, updated, parent.layout.dtype))
+            return emit.untracked(
+                draft, parent, emit.view(draft, self.op, _resolved(draft, updated), parent.layout.dtype)
+            )
         to_real, to_complex = aten.view_as_real.default, aten.view_as_complex.default
         return emit.view(
             draft, to_complex if self.op is to_real else to_real if self.op is to_complex else self.op, updated
         )
 
     def apply(self, draft: Draft, parent: Value) -> Value:
-        dtypes = leaves(self.args, torch.dtype)
-        return _bitcast(draft, parent, dtypes[0]) if dtypes else super().apply(draft, parent)
+        if self.op is aten.view.dtype or self.op is aten.view_as_complex.default:
+            parent = _resolved(draft, parent)  # Negating a complex number would lose the sign of a zero.
+        return super().apply(draft, parent)
 
 
-def _bitcast(draft: Draft, value: Value, dtype: torch.dtype) -> Value:
-    resolved = emit.restride(draft, value, value.layout.dense) if any(value.layout.bits) else value
-    return emit.view(draft, aten.view.dtype, resolved, dtype)
+def _resolved(draft: Draft, value: Value) -> Value:
+    return emit.restride(draft, value, value.layout.dense) if any(value.layout.bits) else value
 
 
 class Repeating(_Call):

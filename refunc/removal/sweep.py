@@ -7,7 +7,7 @@ cannot be done, and sweeps forward to draft the calls. `commit` then obeys the d
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple, NoReturn
 
 from torch.fx import Node
@@ -24,10 +24,10 @@ from refunc.ir.value import Value
 from refunc.ops import subgraphs
 from refunc.ops.propagate import refresh_values
 from refunc.ops.selection import Selector
-from refunc.removal import boundary, checks, control_flow, gradients, kept
+from refunc.removal import boundary, checks, control_flow, gradients, kept, size_one
 from refunc.removal.contents import Contents
 from refunc.removal.environment import Environment
-from refunc.removal.exits import AsResults, CopyBack, Discarded, Exit, InPlace, check_inputs
+from refunc.removal.exits import AsMutations, AsResults, CopyBack, Discarded, Exit, InPlace, check_inputs
 from refunc.removal.plan import Binding, make_plan
 from refunc.removal.reads import read
 from refunc.removal.writes import write
@@ -50,9 +50,16 @@ def remove_writes(scope: Scope, exit: Exit, watched: Sequence[str] = (), keep: S
     """
     rewrite = functools.partial(remove_writes, keep=keep)
     renamed: Renamed = None
+    settled: Set[Node] = frozenset()
+    if isinstance(exit, AsMutations) and not all(each.layout.static for each in scope.inputs.values()):
+        # Only an exported program lets a dynamic size be 1. Other hosts trace that size apart.
+        followers = size_one.Followers(scope, _writes_of(scope))
+        if followers.draft.calls:
+            renamed, settled = composed(renamed, commit(followers.draft)), followers.settled
+            scope = scope.renewed()
     pinned: list[Region] = []
     if keep is not None:
-        renamed = _rewrite_pinned(scope, exit, keep)
+        renamed = composed(renamed, _rewrite_pinned(scope, exit, keep))
         scope = scope.renewed()
         pinned = kept.pinned_regions(scope, _writes_of(scope), keep, inputs_too=isinstance(exit, InPlace))
     staying = {node for region in pinned for node in region.writes}
@@ -65,7 +72,7 @@ def remove_writes(scope: Scope, exit: Exit, watched: Sequence[str] = (), keep: S
         removal = Removal(Draft(scope), ())
     else:
         plan = functools.partial(
-            plan_removal, exit=exit, writes=writes, watched=watched, rewrite=rewrite, pinned=pinned
+            plan_removal, exit=exit, writes=writes, watched=watched, rewrite=rewrite, pinned=pinned, settled=settled
         )
         removal = plan(scope) or plan(_refreshed(scope)) or _stale()
     removal.draft.replaced_attributes |= bodies
@@ -111,6 +118,7 @@ def plan_removal(
     watched: Sequence[str] = (),
     rewrite: control_flow.Rewrite = remove_writes,
     pinned: Sequence[Region] = (),
+    settled: Set[Node] = frozenset(),
 ) -> Removal | None:
     """None if the graph's fake values are out of date."""
     regions = find_regions(scope, writes)
@@ -123,7 +131,7 @@ def plan_removal(
     gradients.check_detached(scope, plan, env.draft.needs_grad)
     env.kept = {each for region in pinned for node in region.nodes for each in aliases_of(scope).allocations(node)}
     if not isinstance(exit, Discarded):  # An entry is recorded anew for each layout.
-        checks.draft_assumptions(env.draft, assumptions.of_regions(scope, regions, plan.storages))
+        checks.draft_assumptions(env.draft, assumptions.of_regions(scope, regions, plan.storages, settled))
     try:
         return Removal(env.draft, boundary.finish(env, _sweep(env, set(watched), rewrite), exit))
     except (Unsupported, FakeRunError) as error:

@@ -46,7 +46,7 @@ def test_names_meta_composites_and_ranges_survive():
     text = str(program)
     result = refunc.functionalize(program)
     assert str(program) == text
-    assert not assert_surgical(program, result)
+    assert_surgical(program, result, views_stay=True)
     assert ops(result) == ["linear", "relu", "flatten"]
     assert result.range_constraints == program.range_constraints
 

@@ -1,9 +1,18 @@
 """Bad input gets an error that names the cause, and nothing is edited."""
 
+import concurrent.futures
+import copy
 import gc
+import inspect
+import itertools
+import os
+import pathlib
+import signal
+import sys
 
 import pytest
 import torch
+from cases import workloads
 from oracle import assert_refused, trace
 from torch import nn
 
@@ -70,3 +79,57 @@ def test_garbage_collector_is_left_as_it_was_after_a_refusal(enabled):
         assert gc.isenabled() is enabled
     finally:
         gc.enable()
+
+
+def two_writes(x):
+    y = nn.functional.silu(x)
+    y[0].mul_(2)
+    y.t()[1:].add_(1)
+    return y
+
+
+@pytest.mark.parametrize("table", [None, workloads.IN_PLACE_TABLE])
+def test_interrupt_leaves_the_old_graph_or_the_new_one(table):
+    x, home = torch.randn(5, 4), str(pathlib.Path(refunc.__file__).parent)
+    given = trace(two_writes, x)
+    either = {given.code, refunc.functionalize(given, decompositions=table).code}
+    for stop in itertools.count(1, 97 if table is None else 331):
+        graph, calls = copy.deepcopy(given), itertools.count(1)
+
+        def interrupt(frame, event, _, stop=stop, calls=calls):
+            code = frame.f_code
+            ours = event == "call" and code.co_filename.startswith(home) and not code.co_flags & inspect.CO_GENERATOR
+            if ours and next(calls) == stop:
+                raise KeyboardInterrupt
+
+        sys.setprofile(interrupt)
+        try:
+            refunc.functionalize(graph, decompositions=table, inplace=True)
+            break
+        except KeyboardInterrupt:
+            assert graph.graph.python_code("self").src in either
+        finally:
+            sys.setprofile(None)
+    assert stop > 500
+
+
+def test_signal_during_the_edit_waits_for_its_end():
+    graph = trace(two_writes, torch.randn(5, 4))
+    expected, signals = refunc.functionalize(graph).code, [signal.SIGINT]
+    graph._register_create_node_hook(lambda node: signals and os.kill(os.getpid(), signals.pop()))
+    with pytest.raises(KeyboardInterrupt):
+        refunc.functionalize(graph, inplace=True)
+    assert graph.code == expected
+
+
+def test_two_threads_share_one_graph():
+    graph, interval = trace(two_writes, torch.randn(5, 4), mode="symbolic"), sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    try:
+        with concurrent.futures.ThreadPoolExecutor(2) as pool:
+            runs = [
+                pool.submit(refunc.functionalize, graph, decompositions=workloads.IN_PLACE_TABLE) for _ in range(20)
+            ]
+    finally:
+        sys.setswitchinterval(interval)
+    assert len({each.result().code for each in runs}) == 1

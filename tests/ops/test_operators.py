@@ -164,9 +164,12 @@ DIFFERENTIABLE = [
     each for each in OPS if each.inplace_variant and each.supports_inplace_autograd and each.name != "as_strided"
 ]
 
+NO_EAGER_GRADIENT = set()
+
 
 @pytest.mark.parametrize("info", DIFFERENTIABLE[::EVERY], ids=lambda info: info.full_name)
 def test_operator_gradient(info):
+    compared = 0
     for sample in (each for each in samples(info) if not each.broadcasts_input and each.input.is_floating_point()):
         call, tensors = bound(info.inplace_variant, sample)
         program, inputs = IN_PLACE["window"](call, *tensors)
@@ -182,3 +185,5 @@ def test_operator_gradient(info):
             except RuntimeError:
                 continue  # Eager has no gradient to compare with.
             torch.testing.assert_close(gradient(refunc.functionalize(case[0])), expected, equal_nan=True, **CLOSE)
+            compared += 1
+    assert compared or info.name in NO_EAGER_GRADIENT

@@ -352,7 +352,7 @@ def test_llama_keeps_every_other_node_and_gains_none():
     result = refunc.functionalize(graph)
     assert_no_writes(result)
     assert_same_call(graph, result, args)
-    assert not assert_surgical(graph, result)
+    assert_surgical(graph, result, views_stay=True)
     assert len(result.graph.nodes) == len(graph.graph.nodes)
     assert graph.graph.python_code("self").src == code
     assert refunc.functionalize(result).code == result.code

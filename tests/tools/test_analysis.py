@@ -27,3 +27,15 @@ def test_analysis_of_python_level_calls():
     graph = torch.fx.symbolic_trace(lambda x: (x + 1).t().add_(1))
     (write,) = refunc.analyze(graph, (torch.ones(2, 2),)).writes
     assert (write.node.target, write.base.name, [view.name for view in write.path]) == ("add_", "add", ["t"])
+
+
+def test_decisions_give_the_form_the_scatters_and_each_copy_with_its_reason():
+    def program(x):
+        y = x.sin()
+        y[0].mul_(2)
+        return y, torch.empty(3).copy_(x[0])
+
+    graph = torch.export.export(two_writes.module(lambda self, x: program(x)), (torch.ones(2, 3),))
+    _, scaled, copied = refunc.analyze(graph).decisions().splitlines()
+    assert scaled.split() == ["mul_", "aten.mul.Tensor", "aten.select_scatter.default", "-"]
+    assert "aten.clone.default: an output must not share storage" in copied
