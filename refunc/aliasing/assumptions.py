@@ -10,7 +10,6 @@ from torch.fx import Node
 
 from refunc import _torch
 from refunc.aliasing import view_or_copy
-from refunc.aliasing.links import View
 from refunc.aliasing.regions import Region, aliases_of
 from refunc.aliasing.storage import Storage
 from refunc.errors import refusal
@@ -19,7 +18,6 @@ from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope
 from refunc.ir.sizes import SYMBOLIC, Int, depends_on_data, may_be_one
 from refunc.ops import effects, view_rules
-from refunc.ops.steps import Detach, Squeeze
 
 aten = torch.ops.aten
 # The strides of their results do not depend on those of their arguments.
@@ -27,6 +25,7 @@ _FIXED_STRIDES = {
     "mm", "bmm", "addmm", "baddbmm", "linear", "embedding", "index_select", "contiguous", "softmax", "_softmax",
     "new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided",
 }  # fmt: skip
+_FIXED_RANK = {"view", "reshape", "_unsafe_view", "sym_size", "item", "new_empty", "new_zeros", "new_ones", "new_full"}
 _MOST_EXAMINED = 64  # In one region. Past that, asking whether each choice shows would cost more than the checks.
 
 
@@ -123,27 +122,17 @@ def _note_shared_inputs(scope: Scope, storage: Storage, found: Assumptions) -> N
 
 
 def _squeezed_sizes(scope: Scope, storages: Sequence[Storage]) -> Iterator[tuple[list[torch.SymInt], Node]]:
-    """A `squeeze` of a dynamic size changes the rank of all that follows it, and steps are made for one rank."""
+    """A `squeeze` of a dynamic size changes the rank of what follows it, and most steps are made for one rank."""
     squeezes = [node for op in view_rules.SQUEEZES for node in scope.graph.find_nodes(op="call_function", target=op)]
-    stepped = [storage for storage in storages if storage.stepped and storage.writes] if squeezes else []
-    owners = {storage.owner for storage in stepped}
-    before: set[Node] = set(owners)
-    for node in reversed(scope.position) if stepped else ():
-        if node in before:
+    written = [storage for storage in storages if storage.writes] if squeezes else []
+    ranked = {storage.owner for storage in written if storage.ranked_by_example}
+    before = {storage.owner for storage in written if storage.stepped}
+    for node in reversed(scope.position) if before else ():
+        if node in before and view_or_copy.stem_of(node) not in _FIXED_RANK:
             before.update(node.all_input_nodes)
-    for node in squeezes if stepped else ():
-        parent = scope.layout(node.all_input_nodes[0])
-        sizes = (
-            parent.size[dim]
-            for dim in view_rules.squeezed_dims(parent, *scope.infos(node.args[1:]), **scope.infos(node.kwargs))
-        )
-        doubtful = [n for n in sizes if isinstance(n, torch.SymInt) and may_be_one(n) and not depends_on_data(n)]
-        if doubtful and (node in before or _is_viewed_further(scope, node, owners)):
-            yield from (([size], node) for size in doubtful)
-
-
-def _is_viewed_further(scope: Scope, node: Node, owners: Set[Node]) -> bool:
-    aliases = aliases_of(scope)
-    links = (link for user in aliases.users(node) for link in aliases.links(user).values())
-    steps = (step for link in links if isinstance(link, View) for step in link.steps)
-    return aliases.locate(node).root in owners and any(type(step) not in (Detach, Squeeze) for step in steps)
+    for node in squeezes if written else ():
+        if node in before or aliases_of(scope).locate(node).root in ranked:
+            parent = scope.layout(node.all_input_nodes[0])
+            dims = view_rules.squeezed_dims(parent, *scope.infos(node.args[1:]), **scope.infos(node.kwargs))
+            sizes = (n for dim in dims if isinstance(n := parent.size[dim], torch.SymInt))
+            yield from (([n], node) for n in sizes if may_be_one(n) and not depends_on_data(n))

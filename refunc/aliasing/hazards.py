@@ -16,7 +16,7 @@ from refunc.ir import overlap
 from refunc.ir.emit import expanded
 from refunc.ir.lattice import Answer
 from refunc.ir.sizes import depends_on_data, example, known
-from refunc.ops import effects, functional_forms
+from refunc.ops import custom_ops, effects, functional_forms
 from refunc.ops.steps import Permute, Select, Slice
 
 aten = torch.ops.aten
@@ -154,6 +154,8 @@ def _conflict(op: OpOverload, target: Use, operand: Use) -> Answer:
     """Whether the write spoils an operand that it may overlap."""
     packet = op.overloadpacket
     written, read = target.alias.layout, operand.alias.layout
+    if custom_ops.keeps_overlap(op, target.alias.storage.base.layout, written, read, operand.written):
+        return Answer.NO
     if operand.written:
         return overlap.overlap(written, read)
     if packet in (aten.fill_, aten.index_fill_, aten.masked_fill_) and read.rank == 0:

@@ -88,7 +88,7 @@ def _edited_directly(module: GraphModule, found: scan.Suspects, mode: Mode) -> b
     """Where one commit is all, a refusal comes before any edit, and no private copy is needed."""
     ops = filter(None, map(_torch.aten_op, {id(node.target): node.target for node in found.writes}.values()))
     if (
-        any(map(functional_forms.needs_expansion, ops))
+        any(functional_forms.needs_expansion(op) or not functional_forms.has_form(op) for op in ops)
         or propagate.lacks_values(module)
         or edge_dialect.is_edge(module)
     ):

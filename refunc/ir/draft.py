@@ -45,6 +45,7 @@ class Draft:
         self.claimed: set[Node] = set()  # Reused, or depended on as they stand.
         self.attributes: dict[str, torch.Tensor | torch.nn.Module] = {}
         self.replaced_attributes: dict[str, torch.nn.Module] = {}
+        self.values_change = False  # Whether writes stay in the graph, so that a copy cannot be made early, or shared.
         self.needs_grad: set[Node] = set()
         self.memo: dict[Hashable, Value] = {}
         self.origin: Node | None = None

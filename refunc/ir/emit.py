@@ -72,7 +72,7 @@ def inverse_order(dims: Sequence[int]) -> list[int]:
 
 def permute(draft: Draft, value: Value, dims: Sequence[int]) -> Value:
     if value.target is aten.permute.default and value.reuses is None:
-        earlier = leaves(value.args[1], int)
+        earlier = [dim % value.layout.rank for dim in leaves(value.args[1], int)]
         value, dims = value.inputs[0], [earlier[d] for d in dims]
     if list(dims) == sorted(dims):
         return value
@@ -96,9 +96,8 @@ def cast(draft: Draft, value: Value, like: Layout) -> Value:
     info = value.layout
     if info.dtype == like.dtype and info.device == like.device:
         return value
-    if (
-        info.neg and not info.dtype.is_floating_point and like.dtype.is_floating_point
-    ):  # Eager negates after the cast, which gives a zero a sign.
+    if info.neg and (like.dtype.is_floating_point or like.dtype.is_complex):
+        # Eager negates after the cast, which gives a zero a sign.
         return draft.infer(aten.neg.default, cast(draft, draft.infer(aten._neg_view.default, value), like))
     options: dict[str, Argument] = {"dtype": like.dtype}
     if info.device != like.device:
@@ -148,6 +147,8 @@ def restride(draft: Draft, value: Value, wanted: Layout, reason: str = STRIDES) 
         flip = aten._conj.default if wanted.conj else aten._neg_view.default
         plain = layout(wanted.size, wanted.stride, 0, wanted.dtype, wanted.device, False, wanted.conj and wanted.neg)
         return draft.infer(flip, restride(draft, draft.infer(flip, value), plain, reason))
+    if draft.values_change:
+        return copy(draft, value, wanted, reason)
     key = restride, value, wanted.dense
     if key not in draft.memo:
         with draft.after(value.anchor):

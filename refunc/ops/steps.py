@@ -5,6 +5,7 @@ A step is logical: it means the same on a tensor with any strides.
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -12,7 +13,9 @@ from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 import torch
+from torch.fx import Node
 
+from refunc import _torch
 from refunc.ir import emit
 from refunc.ir.draft import Draft
 from refunc.ir.layout import Layout, key_of
@@ -63,6 +66,9 @@ class Step:
 def _scatter(draft: Draft, op: Target, parent: Value, updated: Value, *args: Argument) -> Value:
     if 0 in parent.layout.example.stride:  # A broadcast value has no room for distinct elements.
         parent = emit.restride(draft, parent, parent.layout.contiguous, emit.ROOM)
+    if parent.layout.neg:  # Negating the other elements twice could change the sign of a complex zero.
+        flip = functools.partial(draft.infer, aten._neg_view.default)
+        return flip(_scatter(draft, op, flip(parent), flip(updated), *args))
     if parent.layout.dtype.is_complex and (parent.grad or updated.grad):  # No scatter has a complex derivative.
         pairs = emit.as_pairs(draft, updated)
         if op is aten.diagonal_scatter.default:  # A diagonal is the last dimension.
@@ -193,6 +199,37 @@ class Squeeze(Reshape):
 
 
 @dataclass(frozen=True, eq=False)
+class Verbatim(Step):
+    """A view of a tensor whose rank is not fixed. It is taken by the graph's own call, and undone by numbering."""
+
+    node: Node
+    index: int | None  # Which of the call's results.
+    result: Layout
+
+    def layout(self, scope: Scope, parent: Layout) -> Layout:
+        return self.result
+
+    def apply(self, draft: Draft, parent: Value) -> Value:
+        viewed, op = self.node.args[0], _torch.aten_op(self.node.target)
+        assert op is not None
+        source = draft.infer(aten.contiguous.default, parent) if op is aten.view.default else parent
+        args, kwargs = _torch.map_nodes(
+            (self.node.args, self.node.kwargs), lambda n: source if n is viewed else draft.existing(n)
+        )
+        made = draft.infer(op, *args, **kwargs)
+        return made if self.index is None else draft.item(made, self.index)
+
+    def scatter(self, draft: Draft, parent: Value, updated: Value) -> Value:
+        flat = draft.infer(aten.reshape.default, parent, [-1])
+        length = draft.infer(aten.sym_size.int, flat, 0)
+        numbers = draft.infer(aten.arange.start_step, 0, length, device=parent.layout.device)
+        places = self.apply(draft, draft.infer(aten.view_as.default, numbers, parent))
+        result = draft.infer(aten.index_put.default, flat, [places], updated)
+        result.reason = PUTS_BACK
+        return draft.infer(aten.view_as.default, result, parent)
+
+
+@dataclass(frozen=True, eq=False)
 class Detach(Step):
     """Each detached tensor has a history of its own, so no two of these steps are equal."""
 
@@ -241,9 +278,11 @@ class Reinterpret(_Call):
 
     def scatter(self, draft: Draft, parent: Value, updated: Value) -> Value:
         if self.op is aten.view.dtype:  # Autograd does not look through it.
-            return emit.untracked(
-                draft, parent, emit.view(draft, self.op, _resolved(draft, updated), parent.layout.dtype)
-            )
+            updated, wanted = _resolved(draft, updated), parent.layout
+            if wanted.dtype.itemsize > updated.layout.dtype.itemsize and not updated.layout.static:
+                updated = emit.reshape(draft, updated, [updated.layout.numel])  # An empty matrix has odd strides.
+            restored = emit.reshape(draft, emit.view(draft, self.op, updated, wanted.dtype), wanted.size)
+            return emit.untracked(draft, parent, restored)
         to_real, to_complex = aten.view_as_real.default, aten.view_as_complex.default
         return emit.view(
             draft, to_complex if self.op is to_real else to_real if self.op is to_complex else self.op, updated

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Container, Hashable, Sequence
 
 from torch.fx import Node
@@ -89,7 +88,9 @@ class Contents:
                 return value
             key = "in place", value
             if key not in self._views:  # A scatter keeps the strides, offset and storage of its operand.
-                self._views[key] = Slice(0, 0, sys.maxsize, 1, wanted.size[0]).scatter(self.draft, self.initial, value)
+                self._views[key] = Slice(0, 0, wanted.size[0], 1, wanted.size[0]).scatter(
+                    self.draft, self.initial, value
+                )
             return self._views[key]
 
     def view_of(self, base: Value, alias: Alias, top: Alias | None = None) -> Value:

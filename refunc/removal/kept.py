@@ -12,7 +12,7 @@ from refunc import _torch
 from refunc._torch import OpOverload
 from refunc.aliasing import scan
 from refunc.aliasing.links import picked
-from refunc.aliasing.regions import Region, find_regions
+from refunc.aliasing.regions import Region, aliases_of, find_regions
 from refunc.errors import Unsupported, blaming
 from refunc.ir.draft import Draft
 from refunc.ir.nested import leaves
@@ -45,6 +45,7 @@ def _holds_kept(write: Node, keep: Selector) -> bool:
 
 def draft_copies(scope: Scope, regions: Sequence[Region], keep: Selector) -> Draft:
     draft = Draft(scope)
+    draft.values_change = True
     current: dict[Node, Value | list[Value | None]] = {}
 
     def value_of(node: Node) -> Value | list[Value | None]:
@@ -71,6 +72,10 @@ def _as_copies(draft: Draft, op: OpOverload, named: Named) -> list[Value | None]
     remedy = "Its storage has a kept write. Add it to `keep`, or write it out of place."
     if spec.metadata:
         raise Unsupported(f"It changes a tensor's shape or strides, which no `copy_` can do. {remedy}")
+    tensors = [each for each in leaves(named, Value) if each.node is not None and each.is_tensor]
+    allocations = [aliases_of(draft.scope).locate(each.node).allocation for each in tensors if each.node]
+    if op.namespace != "aten" and len(set(allocations)) < len(allocations):
+        raise Unsupported(f"Some of its arguments share storage, which copies of them would not. {remedy}")
     form = functional_forms.compute(draft, op, named)
     copies = {}
     for name in effects.written_names(op, named):

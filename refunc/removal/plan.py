@@ -17,7 +17,7 @@ from torch.fx import Node
 
 from refunc import _torch
 from refunc._torch import OpOverload
-from refunc.aliasing import hazards, links
+from refunc.aliasing import hazards, links, view_or_copy
 from refunc.aliasing.graph import AliasGraph
 from refunc.aliasing.hazards import Verdict
 from refunc.aliasing.links import Link, Sibling, Slot, Unknown, View
@@ -31,8 +31,9 @@ from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope, is_input
 from refunc.ir.sizes import known
 from refunc.ops import effects, functional_forms, view_rules
-from refunc.ops.steps import Anywhere, Step
-from refunc.removal.resized_outs import resized_outs
+from refunc.ops.resized_outs import resized_outs
+from refunc.ops.step_search import follow
+from refunc.ops.steps import Anywhere, Detach, Reinterpret, Select, Squeeze, Step, Verbatim
 
 aten = torch.ops.aten
 
@@ -234,7 +235,9 @@ class _Planner:
         source = self._tensor(link.source)
         if link.same_object and node in self.writes:
             return source
-        alias = self._extended(source.alias, link.steps)
+        unranked = source.alias.unranked
+        steps = _for_any_rank(self.scope, node, index, source.alias.layout, link.steps) if unranked else link.steps
+        alias = self._extended(source.alias, steps)
         alias.node, alias.index = node, index
         alias.source = source.alias if movable else None
         tensor = _Tensor(alias)
@@ -266,6 +269,7 @@ class _Planner:
         if self.scope.mode_at(node).transforms:
             hazards.check_under_transform(op, visit.targets.values())
         if op is not None and targets:
+            effects.check_sizes(self.scope, node, op)
             visit.verdict = self._check_hazards(visit, op)
         self.held[node] = self._results(node, self.aliases.links(node), movable=False)
         visit.results = _binding(self.held[node])
@@ -331,6 +335,17 @@ class _Planner:
             else:
                 moved = self._extended(alias, [Anywhere(layout, relative=True)], growing=True)
             self._move(visit, target, moved)
+
+
+def _for_any_rank(scope: Scope, node: Node, index: Slot, source: Layout, steps: Sequence[Step]) -> Sequence[Step]:
+    """The steps of a view, in a form that holds whatever a `squeeze` above it drops, if there is one."""
+    if steps and isinstance(last := steps[-1], Select) and view_or_copy.stem_of(node) in ("real", "imag"):
+        return (*steps[:-1], Select(-1, last.index))
+    result = follow(scope, source, steps)
+    special = any(isinstance(step, Anywhere | Detach | Squeeze | Reinterpret) for step in steps)
+    return (
+        steps if special or not (steps and result and _torch.aten_op(node.target)) else (Verbatim(node, index, result),)
+    )
 
 
 def _is_literal(alias: Alias) -> bool:

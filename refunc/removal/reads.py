@@ -7,7 +7,7 @@ import functools
 from torch.fx import Node
 
 from refunc import _torch
-from refunc.aliasing import stride_readers
+from refunc.aliasing import stride_readers, view_or_copy
 from refunc.aliasing.storage import Alias
 from refunc.ir import emit
 from refunc.ir.nested import leaves
@@ -58,11 +58,16 @@ def _arguments(env: Environment, visit: Visit) -> dict[Node, Held]:
         return each_by(functools.partial(Contents.read_exactly, with_storage=True))
     if packet in stride_readers.SHAPE_READERS and len(visit.operands) == 1 and node.args[0] in visit.operands:
         return each_by(_read_shape)
-    if packet is None:
+    if packet is None or _may_become_a_view(env.scope, node):
         return each_by(Contents.read_with_strides)
     values = each_by(Contents.read)
     changed = {each: value for each, value in values.items() if not _fits(value, visit.operands[each])}
     return values if not changed or _tolerates(env.scope, node, changed) else each_by(_read_for_kernel)
+
+
+def _may_become_a_view(scope: Scope, node: Node) -> bool:
+    """A `reshape` that copies here may be a view at size 1, and then shows its argument's strides."""
+    return view_or_copy.chooses(node) and any(view_or_copy.sizes_that_make_a_view(scope, node))
 
 
 def _tolerates(scope: Scope, node: Node, changed: dict[Node, Held]) -> bool:

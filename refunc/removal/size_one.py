@@ -37,6 +37,7 @@ class Followers:
 
     def __init__(self, scope: Scope, writes: Sequence[Node]) -> None:
         self._scope, self._aliases, self.draft = scope, aliases_of(scope), Draft(scope)
+        self.draft.values_change = True
         self._components: dict[Node, _Component] = {}
         self._sizes = functools.cache(lambda node: list(view_or_copy.sizes_that_make_a_view(scope, node)))
         self._unsettled: set[Node] = set()

@@ -130,6 +130,7 @@ def plan_removal(
     env = Environment(scope, plan)
     gradients.check_detached(scope, plan, env.draft.needs_grad)
     env.kept = {each for region in pinned for node in region.nodes for each in aliases_of(scope).allocations(node)}
+    env.draft.values_change = bool(pinned)
     if not isinstance(exit, Discarded):  # An entry is recorded anew for each layout.
         checks.draft_assumptions(env.draft, assumptions.of_regions(scope, regions, plan.storages, settled))
     try:

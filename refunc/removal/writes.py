@@ -18,9 +18,9 @@ from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves, mapped
 from refunc.ir.sizes import same_shape
 from refunc.ir.value import Value
-from refunc.ops import effects, functional_forms, subgraphs
+from refunc.ops import effects, functional_forms, resized_outs, subgraphs
 from refunc.ops.twins import Named
-from refunc.removal import checks, control_flow, resized_outs
+from refunc.removal import checks, control_flow, custom_writes
 from refunc.removal.contents import Contents
 from refunc.removal.environment import Environment, Reading
 from refunc.removal.plan import Visit
@@ -58,15 +58,25 @@ def _write_by_op(env: Environment, visit: Visit, op: OpOverload, named: Named) -
     overwritten, written = functional_forms.overwritten_names(op), effects.written_names(op, named)
     saving = not overwritten and _may_save_an_input(env, visit.node)
     read = Contents.read if op.namespace == "aten" else Contents.read_with_strides
-    values = {}
+    values, parts = {}, custom_writes.parts(env, visit, op)
     for name, argument in named.items():
+        if parts and not parts.keys().isdisjoint(leaves(argument, Node)):
+            values[name] = _torch.map_nodes(argument, lambda each: parts.get(each) or _value(env, visit, each, read))
+            continue
         values[name] = _value(env, visit, argument, Contents.template if name in overwritten else read)
         if saving and not (name in written and op.overloadpacket in _FORGETFUL):
             values[name] = mapped(env.safe_to_save, values[name])
     outcome = functional_forms.compute(env.draft, op, values)
     tracked = subgraphs.tracks_grad(env.scope, visit.node)
-    for name in written:
-        for target, value in zip(leaves(named.get(name), Node), leaves(outcome.written.get(name), Value)):
+    new = {
+        target: value
+        for name in written
+        for target, value in zip(leaves(named.get(name), Node), leaves(outcome.written.get(name), Value))
+    }
+    if parts:
+        custom_writes.store(env, visit, parts, new, tracked)
+    for target, value in new.items():
+        if target not in parts:
             _store(env, visit, target, value, tracked)
     return outcome.results
 

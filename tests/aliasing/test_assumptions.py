@@ -111,10 +111,13 @@ def test_size_one_is_checked_where_no_form_is_right_for_both():
 
 
 @pytest.mark.parametrize("rows", [1, 5])
-def test_squeeze_of_a_dynamic_size(rows):
+@pytest.mark.parametrize(
+    "view", [lambda t: t, lambda t: t[..., 1:], lambda t: t.select(-1, 0), lambda t: t.unsqueeze(1)[0]]
+)
+def test_squeeze_of_a_dynamic_size(rows, view):
     def program(x):
         y = x * 1
-        return y.squeeze(0).mul_(2), y
+        return view(y.squeeze(0)).mul_(2), y
 
     result = lowered(program, torch.randn(4, 3), shapes=(ROWS,))
     assert_same_call(program, result.module(), (torch.randn(rows, 3),))

@@ -2,7 +2,10 @@
 
 import pytest
 import torch
-from oracle import check_export, ops
+from oracle import assert_no_writes, assert_same_call, check, check_export, module, ops
+from torch._dynamo.decorators import leaf_function
+
+import refunc
 
 
 @torch.library.custom_op("refunc_tests::bump_", mutates_args=("tensors", "spare"))
@@ -24,3 +27,85 @@ def test_custom_op_that_writes_and_returns(with_spare):
     assert "auto_functionalized_v2" in ops(
         check_export(forward, (torch.randn(2, 3),), buffers={"total": torch.zeros(3)})
     )
+
+
+@torch.library.custom_op("refunc_tests::shift_then_scale", mutates_args=("first", "second"))
+def shift_then_scale(first: torch.Tensor, second: torch.Tensor) -> None:
+    first.add_(1)
+    second.mul_(3)
+
+
+@torch.library.custom_op("refunc_tests::double_then_add", mutates_args=("total",))
+def double_then_add(total: torch.Tensor, other: torch.Tensor, dtype: torch.dtype, times: int) -> None:
+    total.mul_(2).add_(other.to(dtype) * times)
+
+
+library = torch.library.Library("refunc_tests", "FRAGMENT")
+library.define("triple_(Tensor(a!) x) -> Tensor(a!)")
+library.impl("triple_", lambda x: x.mul_(3), "CPU")
+library.impl("triple_", lambda x: x, "Meta")
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda y: shift_then_scale(y, y),
+        lambda y: shift_then_scale(y[1], y[:, 2]),
+        lambda y: shift_then_scale(y[0], y[2].view(torch.int32)),
+        lambda y: double_then_add(y, y, torch.float32, 2),
+        lambda y: double_then_add(y[1:], y[:-1], torch.float64, y.shape[1]),
+        lambda y: torch.ops.refunc_tests.triple_(y[0]).add_(1),
+    ],
+    ids=["twice", "crossing", "other dtype", "read and written", "read overlaps", "returns its target"],
+)
+def test_arguments_share_as_in_eager(write):
+    def forward(self, x):
+        y = x + 1
+        write(y)
+        return y
+
+    calls = (torch.randn(3, 4),), (torch.randn(3, 6),)
+    check_export(forward, *calls, dynamic_shapes=({1: torch.export.Dim.DYNAMIC},))
+
+
+def test_writes_to_rows_chain_on_the_whole_tensor():
+    def step(cache):
+        for layer in (0, 2):
+            shift_then_scale(cache[layer], cache[layer + 1])
+        return cache[1] * 1
+
+    result = check(step, torch.randn(4, 3))
+    assert ops(result) == ["clone", *["auto_functionalized_v2", "getitem"] * 2, "select", "mul", "copy_"]
+    for other in (torch.randn(5, 3)[1:], torch.randn(3, 4).t()):
+        assert_same_call(step, result, (other,))
+
+
+def test_rows_that_are_not_written_keep_their_gradient():
+    def step(x):
+        y = x * 2
+        shift_then_scale(y[0].detach(), y[1].detach())
+        return y[2:].sum()
+
+    x = torch.randn(4, 3, requires_grad=True)
+    program = refunc.run_decompositions(torch.export.export(module(lambda self, x: step(x)), (x,)), {})
+    torch.testing.assert_close(*(torch.autograd.grad(run(x), x) for run in (program.module(), step)))
+
+
+def test_leaf_function_that_writes_a_row():
+    @leaf_function(mutates_args={"tensor"})
+    def bump(tensor):
+        tensor.add_(1)
+        return (tensor * 2,)
+
+    bump.register_fake(lambda tensor: (torch.empty_like(tensor),))
+
+    def model(x):
+        y = x.sin()
+        return bump(y[1].mul_(2))[0].neg_() + y
+
+    def compiler(graph, inputs):
+        assert_no_writes(graph)
+        return graph
+
+    x = torch.randn(3, 4)
+    torch.testing.assert_close(torch.compile(model, backend=refunc.backend(compiler), fullgraph=True)(x), model(x))

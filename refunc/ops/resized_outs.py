@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from torch.fx import Node
 
+from refunc import _torch
 from refunc._torch import OpOverload
-from refunc.aliasing import stride_readers
 from refunc.errors import FakeRunError, Unsupported
 from refunc.ir.draft import Draft
 from refunc.ir.layout import Layout
@@ -23,7 +23,8 @@ _CONTIGUOUS_UNLESS_EMPTY = {"cholesky_inverse", "linalg_eig", "linalg_householde
 
 
 def _aten_name(node: Node) -> str:
-    return getattr(stride_readers.packet_of(node), "__name__", "")
+    op = _torch.aten_op(node.target)
+    return op.overloadpacket.__name__ if op is not None and op.namespace == "aten" else ""
 
 
 def copies_result_in(node: Node) -> bool:
