@@ -159,7 +159,7 @@ def restride(draft: Draft, value: Value, wanted: Layout, reason: str = STRIDES) 
 def as_pairs(draft: Draft, value: Value) -> Value:
     """A complex value as real ones, with a last dimension of 2."""
     return draft.infer(
-        aten.view_as_real.default, restride(draft, value, value.layout.dense) if value.layout.conj else value
+        aten.view_as_real.default, restride(draft, value, value.layout.dense) if any(value.layout.bits) else value
     )
 
 

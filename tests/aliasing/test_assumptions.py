@@ -112,7 +112,7 @@ def test_size_one_is_checked_where_no_form_is_right_for_both():
 
 @pytest.mark.parametrize("rows", [1, 5])
 @pytest.mark.parametrize(
-    "view", [lambda t: t, lambda t: t[..., 1:], lambda t: t.select(-1, 0), lambda t: t.unsqueeze(1)[0]]
+    "view", [lambda t: t, lambda t: t.narrow(-1, 1, 2), lambda t: t.select(-1, 0), lambda t: t.unsqueeze(1)[0]]
 )
 def test_squeeze_of_a_dynamic_size(rows, view):
     def program(x):
