@@ -54,7 +54,7 @@ def of_regions(scope: Scope, regions: Sequence[Region], storages: Sequence[Stora
                 _check_independent_of_data(scope, node)
                 if node not in settled:
                     found.not_all_one.extend((each, node) for each in view_or_copy.sizes_that_make_a_view(scope, node))
-    for node, cause in _inputs_behind(scope, deciding):
+    for node, cause in inputs_behind(scope, deciding):
         found.strides[node] = scope.layout(node), cause
     for storage in storages:
         _note_shared_inputs(scope, storage, found)
@@ -93,7 +93,7 @@ def _stride_sources(node: Node) -> Sequence[Node]:
     return [each for each in node.all_input_nodes if not isinstance(each.meta.get("val"), SYMBOLIC)]
 
 
-def _inputs_behind(scope: Scope, nodes: Iterable[Node]) -> Iterator[tuple[Node, Node]]:
+def inputs_behind(scope: Scope, nodes: Iterable[Node]) -> Iterator[tuple[Node, Node]]:
     """The arguments whose strides those of these nodes follow, each with such a node."""
     seen: set[Node] = set()
     for start in nodes:

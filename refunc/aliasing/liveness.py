@@ -18,7 +18,7 @@ import torch
 from torch.fx import Node
 
 from refunc import _torch
-from refunc.aliasing import assumptions
+from refunc.aliasing import assumptions, view_or_copy
 from refunc.aliasing.graph import AliasGraph
 from refunc.aliasing.links import Sibling, Slot, View, picked
 from refunc.aliasing.stride_readers import SHAPE_READERS, STORAGE_READERS, packet_of
@@ -225,12 +225,12 @@ class Liveness:
 
     def _may_be_either(self, node: Node) -> bool:
         """Whether a call such as `reshape` may give a view in one call and a copy in another."""
-        if not assumptions._chooses(node) or not self.is_tensor(source := node.all_input_nodes[0]):
+        if not view_or_copy.chooses(node) or not self.is_tensor(source := node.all_input_nodes[0]):
             return False
         sizes = [n for n in self.scope.layout(source).size if not isinstance(n, int)]
         if sizes and not self.aliases.sources(node):
             return True
-        return not all(_has_checked_strides(each) for each, _ in assumptions._inputs_behind(self.scope, [source]))
+        return not all(_has_checked_strides(each) for each, _ in assumptions.inputs_behind(self.scope, [source]))
 
     def _is_subclass(self, node: Node) -> bool:
         return _torch.is_subclass(self.scope.attribute(node) if node.op == "get_attr" else node.meta.get("val"))

@@ -146,9 +146,11 @@ def _mark_empty_results(module: GraphModule) -> None:
 
 def _verifiers(given: list[Any], module: GraphModule, functional: bool) -> list[Any]:
     modules = list(subgraphs.all_modules(module))
-    if not functional:  # A pass may have brought writes in, for a later one to remove.
-        return [_torch.TrainingIRVerifier] if any(scan.suspects(each).writes for each in modules) else given
-    if any(map(_has_unread_effect, modules)):  # Outside the training dialect, `.module()` would drop it.
+    if any(scan.suspects(each).writes for each in modules):  # They are kept, or a later pass is to remove them.
+        return [_torch.TrainingIRVerifier]
+    if not functional or any(
+        map(_has_unread_effect, modules)
+    ):  # Outside the training dialect, `.module()` would drop it.
         return given
     return [_torch.Verifier if each is _torch.TrainingIRVerifier else each for each in given]
 

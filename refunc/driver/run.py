@@ -15,6 +15,7 @@ from refunc.decompose.engine import Engine
 from refunc.decompose.policy import Composites, Policy
 from refunc.decompose.table import Table, read_table
 from refunc.driver import edge_dialect, exported_program
+from refunc.driver.early_writes import warn_of_early_writes
 from refunc.driver.workspace import Graph, Workspace, module_of, uninterrupted, working
 from refunc.ir.commit import commit
 from refunc.ir.modes import DEFAULT_MODE, Mode
@@ -48,6 +49,7 @@ def functionalize(
     given is edited and returned. A `RefuncError` leaves it as it was either way.
     """
     policy = Policy(read_table(decompositions), keep=None if keep is None else read_selection(keep, "keep"))
+    warn_of_early_writes(graph)
     return run_stage(graph, example_inputs, policy, inplace=inplace).graph
 
 

@@ -105,6 +105,7 @@ def cast(draft: Draft, value: Value, like: Layout) -> Value:
     if like.is_contiguous and not info.is_contiguous:
         options["memory_format"] = torch.contiguous_format
     result = draft.infer(aten._to_copy.default, value, **options)
+    result.reason = "gives the dtype of the tensor written"
     result.unsure = value.unsure and "memory_format" not in options
     return result
 
