@@ -20,6 +20,9 @@ from torch._higher_order_ops import map as map_over
 from torch._higher_order_ops import scan, while_loop
 
 import refunc
+from refunc.ir.scope import Scope
+from refunc.removal.exits import CopyBack
+from refunc.removal.sweep import remove_writes
 
 
 def test_writes_around_vmap():
@@ -267,3 +270,35 @@ def test_branch_that_may_return_its_operand():
         return y
 
     assert_refused(trace(program, torch.ones(2)), "depends on the data")
+
+
+def nested_regions(depth):
+    graph = trace(lambda x: ((x + 1).neg_(),), torch.ones(2))
+    for _ in range(depth):
+        outer = torch.fx.Graph()
+        (x := outer.placeholder("x")).meta["val"] = value = next(iter(graph.graph.nodes)).meta["val"]
+        (call := outer.call_function(higher_order.wrap, (outer.get_attr("inner"), x))).meta["val"] = (value,)
+        (result := outer.call_function(operator.getitem, (call, 0))).meta["val"] = value
+        outer.output((result,))
+        inner, graph = graph, torch.fx.GraphModule({"inner": nn.Module()}, outer)
+        graph.inner = inner  # Afterwards, or each level would compile all those below it again.
+    return graph
+
+
+def test_nesting_has_a_limit():
+    graph = nested_regions(64)
+    assert_same_call(graph, result := refunc.functionalize(graph), (torch.randn(2),))
+    assert_no_writes(result)
+    assert_refused(nested_regions(65), "more than 64 deep")
+
+
+def test_refusal_leaves_an_earlier_subgraph_as_it_was():
+    def program(x):
+        (y,) = higher_order.cond(x.sum() > 0, lambda x: ((x + 1).neg_(),), lambda x: (x * 2,), (x,))
+        return y.expand(2, 2).add_(1)
+
+    graph = trace(program, torch.ones(2))
+    before = [(node, node.target) for node in graph.true_graph_0.graph.nodes]
+    with pytest.raises(refunc.UnsupportedWriteError, match="overlap"):
+        remove_writes(Scope(graph), CopyBack())
+    assert [(node, node.target) for node in graph.true_graph_0.graph.nodes] == before
