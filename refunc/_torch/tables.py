@@ -62,11 +62,10 @@ def registered_entry(op: OpOverload) -> Callable[..., object] | None:
 
 
 def triton_body(op: OpOverload) -> Callable[..., object] | None:
-    """The function of an op that `torch.library.triton_op` made."""
+    """The function of an op that is known to come from `torch.library.triton_op`."""
     from torch._library.custom_ops import _maybe_get_opdef
-    from torch._library.triton import triton_ops_to_kernels
 
-    definition = _maybe_get_opdef(op) if op.name() in triton_ops_to_kernels else None
+    definition = _maybe_get_opdef(op)
     return None if definition is None else definition._abstract_fn  # It is its own fake implementation.
 
 
@@ -80,3 +79,8 @@ def portable_kernels() -> AbstractContextManager[None]:
     from torch.export._trace import _ignore_backend_decomps
 
     return _ignore_backend_decomps()
+
+
+def holds_entries(module: str) -> bool:
+    """Whether this module of torch's holds decompositions, and not the plumbing that calls them."""
+    return module.startswith(("torch._decomp.", "torch._refs", "torch._inductor.decomposition"))

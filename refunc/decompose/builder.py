@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
+import warnings
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 
-from torch.fx import GraphModule, Node
+import torch
+from torch.fx import Graph, GraphModule, Node
 
 from refunc import _torch
 from refunc._torch import OpOverload
 from refunc.aliasing import links
 from refunc.decompose import table
 from refunc.decompose.cache import FragmentCache
-from refunc.decompose.fragments import DECOMPOSED_FROM, Fragment, Origin
+from refunc.decompose.fragments import DECOMPOSED_FROM, EntryWrite, Fragment, Origin
 from refunc.decompose.guards import no_narrowing
 from refunc.decompose.policy import Composites, Guards, Policy
 from refunc.decompose.table import Entry, Operator
-from refunc.errors import DecompositionError, FakeRunError, RefuncError, Unsupported
+from refunc.errors import DecompositionError, FakeRunError, RefuncError, RefuncWarning, Unsupported
 from refunc.ir.fakes import Fakes, is_symbolic
 from refunc.ir.layout import Info, key_of
 from refunc.ir.modes import DEFAULT_MODE, Mode
@@ -46,8 +49,7 @@ class Builder:
         self.look_inside = policy.composites is Composites.SEARCHED
         self._cache = FragmentCache(searching=policy.legal is not None)
         self._entries: dict[Operator, Sequence[Entry]] = {}
-        self.failures: dict[Operator, DecompositionError] = {}  # Of entries that gave way to the next.
-        self._fatal: DecompositionError | None = None  # A fault in the caller's table is never passed over.
+        self.brought: dict[Graph, dict[Node, Sequence[EntryWrite]]] = {}  # The writes in the entry for each node.
 
     def entries(self, op: Operator) -> Sequence[Entry]:
         """The ways to decompose an op, best first."""
@@ -71,12 +73,16 @@ class Builder:
 
     def for_node(self, scope: Scope, node: Node, op: Operator, call: Call, like: Info = None) -> Fragment | None:
         """The entry for a node's op, checked on those results that the graph uses."""
-        if "val" not in node.meta:
-            return self.for_call(scope.fakes, op, call, mode=scope.mode_at(node), like=like)
-        expected, used = scope.info(node), None
-        if isinstance(expected, list | tuple) and all(links.picked(scope, user) for user in node.users):
+        used = None
+        if isinstance(node.meta.get("val"), list | tuple) and all(links.picked(scope, user) for user in node.users):
             used = [user.args[1] for user in node.users if user.users]
-        return self.for_call(scope.fakes, op, call, (expected, used), mode=scope.mode_at(node), like=like)
+        expected = (scope.info(node), used) if "val" in node.meta else None
+        return self._noted(node, self.for_call(scope.fakes, op, call, expected, mode=scope.mode_at(node), like=like))
+
+    def _noted(self, node: Node, fragment: Fragment | None) -> Fragment | None:
+        if fragment is not None and fragment.brought:
+            self.brought.setdefault(node.graph, {})[node] = fragment.brought
+        return fragment
 
     def for_call(
         self,
@@ -98,16 +104,9 @@ class Builder:
         fallback = None
         for index, entry in enumerate(self.entries(op)):
             build = functools.partial(self._build, fakes, op, entry, call, mode, like)
-            try:
-                fragment = self._cache.get(op, signature, index, build)
-                if fragment is not None and expected is not None:
-                    table.check(op, entry, fragment, *expected)
-            except DecompositionError as error:
-                if self.policy.legal is None or self._fatal is not None or self._is_callers(op, entry):
-                    self._fatal = error
-                    raise
-                self.failures[op] = error
-                continue
+            fragment = self._cache.get(op, signature, index, build)
+            if fragment is not None and expected is not None and (fault := table.misfit(fragment, *expected)):
+                fragment = self._failed(op, entry, fault)
             if fragment is not None and (self.policy.legal is None or fragment.holds_only(self.policy.legal)):
                 return fragment
             if fallback is None and fragment is not None and fragment.holds_only(self._is_worth_naming):
@@ -134,9 +133,9 @@ class Builder:
                 raise Unsupported(f"It does not run on fake tensors ({error}). Use the out-of-place op.") from error
             fragment = Fragment.of(recording)
             self._finish(fragment.scope, Finish.EXPANDED)
-            return fragment.renewed()
+            return fragment.finished(self._brought_into(fragment))
 
-        return self._cache.get(record.callee(scope, node), (mode, key_of(call)), None, build)
+        return self._noted(node, self._cache.get(record.callee(scope, node), (mode, key_of(call)), None, build))
 
     def _build(self, fakes: Fakes, op: Operator, entry: Entry, call: Call, mode: Mode, like: Info) -> Fragment | None:
         function, writes = entry, False
@@ -150,8 +149,10 @@ class Builder:
         strict = self.policy.guards is Guards.OWN and self._is_callers(op, entry)
         try:
             with no_narrowing(fakes.shape_env if strict else None), _torch.portable_kernels():
-                trusted = not (writes or mode.autocast or self.policy.legal or self._is_callers(op, entry))
-                recording = run(function, through=functools.partial(self._trusted_entry, op)) if trusted else None
+                recording = None
+                if not (writes or mode.autocast or self.policy.legal or self._is_callers(op, entry)):
+                    with contextlib.suppress(FakeRunError):  # One by one, below, the entry that fails can be left out.
+                        recording = run(function, through=functools.partial(self._trusted_entry, op))
                 if recording is None or (recording.writes and recording.chains):  # An entry may alias its argument.
                     recording = run(function)
                 # Writes to arguments are dropped below, but an expanded tensor cannot be written at all.
@@ -162,16 +163,32 @@ class Builder:
             fragment = Fragment.of(recording, like, self._origin(op, entry))
             for value, chain in recording.chains.items():
                 if value.node is not None:
-                    value.node.meta[DECOMPOSED_FROM] = tuple(self._origin(each, self.entries(each)[0]) for each in chain)
+                    value.node.meta[DECOMPOSED_FROM] = tuple(
+                        self._origin(each, self.entries(each)[0]) for each in chain
+                    )
             finish = Finish.EXPANDED if writes else Finish.FUNCTIONAL if like is None else Finish.LAID_OUT
             self._finish(fragment.scope, finish)
         except DecompositionError:
             raise
         except (Unsupported, RefuncError) as reason:
-            raise table.failure(op, entry, reason) from None
+            return self._failed(op, entry, str(reason))
         except FakeRunError as error:
-            raise table.failure(op, entry, f"It raised {error}") from error.__cause__
-        return fragment.renewed()
+            return self._failed(op, entry, f"It raised {error}", error.__cause__)
+        own = [EntryWrite(table.name_of(op, entry), *each) for each in recording.written_at]
+        return fragment.finished([*own, *self._brought_into(fragment)])
+
+    def _failed(self, op: Operator, entry: Entry, reason: str, cause: BaseException | None = None) -> Fragment | None:
+        """Where one of torch's own entries fails, as on a size that depends on the data, the op may stay."""
+        error = table.failure(op, entry, reason)
+        is_core = isinstance(op, OpOverload) and torch.Tag.core in op.tags
+        if self._is_callers(op, entry) or not (is_core or self.policy.fallback):
+            raise error from cause
+        if not is_core and self.policy.legal is None:
+            warnings.warn(f"{op} was kept, since {error}", RefuncWarning, stacklevel=2)
+        return None
+
+    def _brought_into(self, fragment: Fragment) -> list[EntryWrite]:
+        return [write for writes in self.brought.pop(fragment.scope.graph, {}).values() for write in writes]
 
     def _trusted_entry(self, outer: Operator, op: OpOverload) -> Entry | None:
         """One of torch's entries runs inside another, as under its tracer, which saves a fragment for each."""

@@ -21,7 +21,7 @@ def like_torch(op: OpOverload, *, whole_table: bool, triton_ops: bool) -> list[E
 
     It always opens the composite ops that may alias or write. With `whole_table` it applies its default table.
     """
-    entry = _torch.triton_body(op) if triton_ops else None
+    entry = _torch.triton_body(op) if triton_ops and _torch.opens_into_triton_kernels(op) else None
     if entry is None and not effects.signature(op).written:  # Writes are removed before torch's entries apply.
         if _torch.can_decompose(op) and not _torch.is_preservable(op):
             entry = _torch.composite_entry(op)

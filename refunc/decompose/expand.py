@@ -10,10 +10,11 @@ from refunc import _torch
 from refunc._torch import OpOverload
 from refunc.aliasing import links, scan
 from refunc.aliasing.regions import inner_scopes
+from refunc.decompose import collectives
 from refunc.decompose.builder import Builder
 from refunc.decompose.substitution import Replacement, Substitution
 from refunc.errors import FakeRunError, Unsupported, blaming
-from refunc.ir.commit import Renamed
+from refunc.ir.commit import Renamed, composed
 from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves
 from refunc.ir.scope import Placement, Scope
@@ -23,6 +24,8 @@ from refunc.ops.effects import Kind
 
 def expand(builder: Builder, scope: Scope, *, copies_back: bool = False, writes: bool = True) -> Renamed:
     """Afterwards every write is one plain op. With `writes=False`, only table ops are brought to light."""
+    if writes and (respelled := collectives.respell(scope, builder.policy.keep)) is not None:
+        return composed(respelled, expand(builder, scope.renewed(), copies_back=copies_back))
     inside = [expand(builder, inner, writes=writes) for inner in inner_scopes(scope)]
     chosen = _hidden_writes(builder, scope, copies_back) if writes else set()
     if builder.policy.decomposes:

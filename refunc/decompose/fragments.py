@@ -15,6 +15,7 @@ from torch.fx.node import map_arg
 from refunc import _torch
 from refunc.aliasing.links import View
 from refunc.aliasing.regions import aliases_of
+from refunc.errors import SourceLine
 from refunc.ir import emit
 from refunc.ir.commit import commit
 from refunc.ir.draft import Draft
@@ -24,9 +25,10 @@ from refunc.ir.nested import leaves, mapped
 from refunc.ir.overlap import may_overlap_itself
 from refunc.ir.scope import Scope
 from refunc.ir.sizes import SYMBOLIC, same, same_shape
-from refunc.ir.value import Argument, Value
+from refunc.ir.value import Argument, Target, Value
 from refunc.ops import record, subgraphs
 from refunc.ops.record import Recording
+from refunc.ops.recorder import must_run
 from refunc.ops.selection import Selector
 
 aten = torch.ops.aten
@@ -46,11 +48,20 @@ class Origin(NamedTuple):
     entry: str
 
 
+class EntryWrite(NamedTuple):
+    """A write that an entry brought."""
+
+    entry: str
+    target: Target
+    source: SourceLine | None
+
+
 @dataclass(frozen=True)
 class Fragment:
     scope: Scope
     shape: object  # How the graph's flat outputs are nested in the result.
     origin: Origin | None = None  # None for a call that was only opened.
+    brought: tuple[EntryWrite, ...] = ()  # By this entry, and by those for the ops that it calls.
 
     @classmethod
     def of(cls, recording: Recording, like: Info = None, origin: Origin | None = None) -> Fragment:
@@ -69,8 +80,9 @@ class Fragment:
         commit(draft)
         return cls(draft.scope.renewed(), shape, origin)
 
-    def renewed(self) -> Fragment:
-        return Fragment(self.scope.renewed(), self.shape, self.origin)
+    def finished(self, brought: Sequence[EntryWrite] = ()) -> Fragment:
+        """The fragment, after its graph has been edited."""
+        return Fragment(self.scope.renewed(), self.shape, self.origin, tuple(brought))
 
     def _nested(self, flat: Sequence[object]) -> Any:
         return mapped(lambda leaf: flat[leaf.position] if type(leaf) is _Output else leaf, self.shape)
@@ -97,11 +109,7 @@ class Fragment:
         for node in self.scope.graph.nodes:
             link = next(iter(leaves(aliases_of(self.scope).links(node), View)), None)
             op = _torch.aten_op(node.target)
-            needed = (
-                record.must_run(op, node.args, node.kwargs)
-                if op
-                else isinstance(node.target, _torch.HigherOrderOperator)
-            )
+            needed = must_run(op, node.args, node.kwargs) if op else isinstance(node.target, _torch.HigherOrderOperator)
             steps.append((node, link.source if link else None, needed))
         return steps
 
@@ -137,8 +145,8 @@ class Fragment:
         """Run the fragment on real, fake or traced tensors."""
         values = self._bound(inputs)
         needed: set[Node] = set()
-        for node, _, must_run in reversed(self._steps):
-            if must_run or node.op == "output" or not needed.isdisjoint(node.users):
+        for node, _, stays in reversed(self._steps):
+            if stays or node.op == "output" or not needed.isdisjoint(node.users):
                 needed.add(node)
         for node in filter(needed.__contains__, self.scope.graph.nodes):
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)

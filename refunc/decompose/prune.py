@@ -12,6 +12,7 @@ from refunc import _torch
 from refunc.ir.commit import Renamed
 from refunc.ir.sizes import depends_on_data
 from refunc.ops import record, subgraphs
+from refunc.ops.recorder import must_run
 
 
 def prune(module: GraphModule, watched: Container[str]) -> Renamed:
@@ -28,7 +29,7 @@ def prune(module: GraphModule, watched: Container[str]) -> Renamed:
 def must_stay(node: Node) -> bool:
     """Whether the node matters even if nothing reads its result."""
     if op := _torch.aten_op(node.target):
-        return record.must_run(op, node.args, node.kwargs) or node.is_impure()
+        return must_run(op, node.args, node.kwargs) or node.is_impure()
     if subgraphs.name_of(node):
         inner = (each for body in subgraphs.flow_of(node).bodies for each in subgraphs.body_of(body).graph.nodes)
         calls = (each for each in inner if each.op == "call_function")

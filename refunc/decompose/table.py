@@ -76,7 +76,8 @@ def as_write(op: OpOverload, entry: Entry) -> Entry:
         for index, name in enumerate(spec.returns):
             if name is not None:
                 if torch.is_tensor(results[index]) and not share_storage(results[index], named[name]):
-                    _check_result(described(results[index]), described(named[name]))
+                    if fault := _misfit(described(results[index]), described(named[name])):
+                        raise Unsupported(fault)
                     named[name].copy_(results[index])
                 results[index] = named[name]
         return results[0] if len(results) == 1 else tuple(results)
@@ -93,33 +94,31 @@ def on_dense_arguments(entry: Entry) -> Entry:
     return lambda *args, **kwargs: entry(*mapped(spread, args), **mapped(spread, kwargs))
 
 
-def check(op: Operator, entry: Entry, fragment: Fragment, expected: Info, used: Container[object] | None) -> None:
-    """Refuse an entry whose result cannot stand for the op's. `used` limits which of several results count."""
-    try:
-        _check_result(fragment.result, expected, used, any_size=fragment.data_dependent)
-    except Unsupported as reason:
-        raise failure(op, entry, reason) from None
+def misfit(fragment: Fragment, expected: Info, used: Container[object] | None) -> str | None:
+    """Why the entry's result cannot stand for the op's. `used` limits which of several results count."""
+    return _misfit(fragment.result, expected, used, any_size=fragment.data_dependent)
 
 
-def _check_result(
+def _misfit(
     actual: Info, expected: Info, used: Container[object] | None = None, *, any_size: bool = False
-) -> None:
+) -> str | None:
+    if actual is expected:
+        return None
     if isinstance(expected, list | tuple):
         if not isinstance(actual, list | tuple) or len(actual) != len(expected):
-            raise Unsupported(f"It returns {_summary(actual)}, but the op returns {len(expected)} results.")
-        for index, pair in enumerate(zip(actual, expected)):
-            if used is None or index in used:
-                _check_result(*pair, any_size=any_size)
-    elif isinstance(expected, Layout):
-        if not isinstance(actual, Layout):
-            raise Unsupported(f"It returns {_summary(actual)}, but the op returns a tensor.")
-        if actual.rank != expected.rank or not (any_size or same_shape(actual.example.size, expected.example.size)):
-            raise Unsupported(f"It returns the shape {list(actual.size)}, but the op gives {list(expected.size)}.")
-        for field in ("dtype", "device"):
-            if getattr(actual, field) != getattr(expected, field):
-                raise Unsupported(
-                    f"It returns the {field} {getattr(actual, field)}, but the op gives {getattr(expected, field)}."
-                )
+            return f"It returns {_summary(actual)}, but the op returns {len(expected)} results."
+        pairs = (pair for index, pair in enumerate(zip(actual, expected)) if used is None or index in used)
+        return next(filter(None, (_misfit(*pair, any_size=any_size) for pair in pairs)), None)
+    if not isinstance(expected, Layout):
+        return None
+    if not isinstance(actual, Layout):
+        return f"It returns {_summary(actual)}, but the op returns a tensor."
+    if actual.rank != expected.rank or not (any_size or same_shape(actual.example.size, expected.example.size)):
+        return f"It returns the shape {list(actual.size)}, but the op gives {list(expected.size)}."
+    for field in ("dtype", "device"):
+        if getattr(actual, field) != getattr(expected, field):
+            return f"It returns the {field} {getattr(actual, field)}, but the op gives {getattr(expected, field)}."
+    return None
 
 
 def _summary(result: Info) -> str:

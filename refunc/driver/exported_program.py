@@ -6,7 +6,7 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.export import ExportedProgram, ModuleCallEntry
@@ -30,6 +30,7 @@ from refunc.ir.scope import Placement, Scope, fake_mode_of
 from refunc.ops import effects, subgraphs
 from refunc.removal.exits import AsMutations, Exit
 
+_Spec = TypeVar("_Spec", InputSpec, OutputSpec)
 _MUTATIONS = {
     InputKind.PARAMETER: OutputKind.PARAMETER_MUTATION,
     InputKind.BUFFER: OutputKind.BUFFER_MUTATION,
@@ -97,7 +98,7 @@ def rebuilt(
 ) -> ExportedProgram:
     """`program` around an edited copy of its graph, whose last outputs are the new values of `mutated`."""
     module = scope.module
-    specs = {slot: copy.deepcopy(spec) for slot, spec in input_specs(program, module).items()}
+    specs = {slot: _own(spec) for slot, spec in input_specs(program, module).items()}
     state, constants = dict(program.state_dict), dict(program.constants)
     for slot in mutated:
         if specs[slot].kind is InputKind.CONSTANT_TENSOR:
@@ -137,6 +138,11 @@ def declared_facts(graph: object) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext()
 
 
+def _own(spec: _Spec) -> _Spec:
+    """A copy whose argument can be renamed."""
+    return dataclasses.replace(spec, arg=dataclasses.replace(spec.arg))
+
+
 def _mark_empty_results(module: GraphModule) -> None:
     """torch saves a subgraph call with an empty tuple of results, but then cannot load it."""
     for node in (node for each in subgraphs.all_modules(module) for node in subgraphs.higher_order_nodes(each)):
@@ -170,7 +176,7 @@ def _ordered_outputs(program: ExportedProgram, module: GraphModule, mutated: Seq
     """Name each output by position, then move the new mutations before the user's outputs."""
     output = module.graph.output_node()
     results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
-    specs = copy.deepcopy(program.graph_signature.output_specs)
+    specs = list(map(_own, program.graph_signature.output_specs))
     specs += [OutputSpec(kind, TensorArgument(""), target) for kind, target in map(_mutation, mutated)]
     for spec, result in zip(specs, results):
         if isinstance(result, Node):

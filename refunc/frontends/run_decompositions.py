@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 
 import torch
@@ -12,10 +13,11 @@ from torch.fx import Node
 from refunc import _torch
 from refunc.decompose import defaults
 from refunc.decompose.policy import Composites, Guards, Policy
-from refunc.decompose.table import Table, is_stock
+from refunc.decompose.table import Table
+from refunc.driver.early_writes import warn_of_early_writes
 from refunc.driver.run import run_stage
-from refunc.errors import InputError
-from refunc.frontends import tracer_tables
+from refunc.errors import InputError, UnsupportedWriteError
+from refunc.frontends import handover, tracer_tables
 from refunc.ir.modes import SWITCHES
 from refunc.ops import effects, subgraphs
 
@@ -33,21 +35,28 @@ def run_decompositions(
     """
     if not isinstance(program, ExportedProgram):
         raise InputError(f"expected an ExportedProgram; got {type(program).__name__}")
+    warn_of_early_writes(program)
+    own = Policy(tracer_tables.own_entries(decomp_table), guards=Guards.CHECKED, inlined=_is_inlined)
+    try:
+        return _lowered(program, own, decomp_table, decompose_custom_triton_ops)
+    except UnsupportedWriteError as refusal:
+        functional = handover.functionalized_by_torch(program, own, refusal)
+    return _lowered(functional, own, decomp_table, decompose_custom_triton_ops)
+
+
+def _lowered(program: ExportedProgram, own: Policy, table: Table | None, triton_ops: bool) -> ExportedProgram:
+    """`own` holds the entries that are not torch's."""
     if _needs_torch(program):
-        own = Policy(tracer_tables.own_entries(decomp_table), guards=Guards.CHECKED, inlined=_is_inlined)
         functional = run_stage(program, None, own).graph
         if not any(map(_is_unread_draw, _nodes(functional))):  # torch would drop it, and so shift every later draw.
-            table = None if decomp_table is None else tracer_tables.for_stock_tracer(decomp_table)
-            return functional.run_decompositions(table, decompose_custom_triton_ops)
-    entries = tracer_tables.originals(decomp_table)
-    policy = Policy(
-        {op: entry for op, entry in entries.items() if not (is_stock(op, entry) and _is_write(op))},
-        Composites.KEPT,
-        Guards.CHECKED,
-        fallback=functools.partial(
-            defaults.like_torch, whole_table=decomp_table is None, triton_ops=decompose_custom_triton_ops
-        ),
-        inlined=_is_inlined,
+            stock_table = None if table is None else tracer_tables.for_stock_tracer(table)
+            return functional.run_decompositions(stock_table, triton_ops)
+    entries = tracer_tables.originals(table).items()
+    policy = dataclasses.replace(
+        own,
+        table={op: entry for op, entry in entries if op in own.table or not _is_write(op)},
+        composites=Composites.KEPT,
+        fallback=functools.partial(defaults.like_torch, whole_table=table is None, triton_ops=triton_ops),
         prune=True,
     )
     return run_stage(program, None, policy).graph

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from refunc.aliasing.regions import Region
+from refunc.decompose.table import Table
 from refunc.errors import op_name
 from refunc.tools import findings
 from refunc.tools.findings import Subject, Write, counted
@@ -28,13 +29,19 @@ class Analysis:
     def __repr__(self) -> str:
         if not self.writes:
             return "no writes"
-        rows = [("write", "op", "storage", "through", "source")]
-        for write in self.writes:
-            through = " > ".join(view.name for view in write.path) or "-"
-            rows.append(
-                (write.node.name, op_name(write.node.target), write.base.name, through, str(write.source or "-"))
-            )
-        return f"{_table(rows)}\n{counted(len(self.writes), 'write')} in {counted(len(self.regions), 'region')}"
+        own, brought = findings.by_cause(self.writes)
+        lines = []
+        if own:
+            rows = [("write", "op", "storage", "through", "source")]
+            for write in own:
+                through = " > ".join(view.name for view in write.path) or "-"
+                rows.append((write.node.name, op_name(write.node.target), write.base.name, through, _source(write)))
+            lines += [_table(rows), f"{counted(len(own), 'write')} in {counted(len(self.regions), 'region')}"]
+        if brought:
+            rows = [("node", "entry", "op", "source")]
+            rows += [(write.node.name, str(write.entry), op_name(write.op), _source(write)) for write in brought]
+            lines += [_table(rows), f"{counted(len(brought), 'write')} from the table"]
+        return "\n".join(lines)
 
     def decisions(self) -> str:
         """A table of each write's functional form, its scatters, and each copy with its reason."""
@@ -42,10 +49,14 @@ class Analysis:
         for each in findings.decisions(findings.changes(self.regions, *self._subject)):
             copies = "; ".join(f"{_ops([node])}: {reason}" for node, reason in each.copies)
             rows.append((each.write.name, _ops(each.form), _ops(each.scatters), copies or "-"))
-        return _table(rows) if self.writes else "no writes"
+        return _table(rows) if self.regions else "no writes"
 
     def _repr_html_(self, title: str = "") -> str:
         return report_body(self.writes, self.regions, *self._subject, title)
+
+
+def _source(write: Write) -> str:
+    return str(write.source or "-")
 
 
 def _ops(nodes: Sequence[Node]) -> str:
@@ -57,6 +68,14 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def analyze(graph: GraphModule | ExportedProgram, example_inputs: object = None) -> Analysis:
-    """Find the writes and the subgraphs that they affect. Edits nothing; the nodes are those of `graph`."""
-    return Analysis(*findings.find(graph, example_inputs), (graph, example_inputs))
+def analyze(
+    graph: GraphModule | ExportedProgram, example_inputs: object = None, *, decompositions: Table | None = None
+) -> Analysis:
+    """Find the writes and the subgraphs that they affect. Edits nothing; the nodes are those of `graph`.
+
+    With `decompositions`, the writes that its entries would bring are listed too, each with its entry.
+    """
+    writes, regions, aliases = findings.find(graph, example_inputs)
+    if decompositions is not None:
+        writes += findings.brought_by(decompositions, graph, example_inputs)
+    return Analysis(writes, regions, aliases, (graph, example_inputs))

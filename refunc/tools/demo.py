@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import collections
 import math
 import textwrap
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule, Interpreter
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.export import ExportedProgram
 
 from refunc import _torch
+from refunc.decompose.fragments import DECOMPOSED_FROM
+from refunc.decompose.table import Table
+from refunc.driver.run import functionalize
 from refunc.driver.verify import verify
 from refunc.errors import brief, op_name
 from refunc.frontends.aot import aot_export_module
 from refunc.tools.analysis import analyze
-from refunc.tools.findings import ORIGINAL, changes
 
 aten = torch.ops.aten
 
@@ -31,7 +32,7 @@ class Block(nn.Module):
         return (nn.functional.silu(nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)),)
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
+def attention(query: Tensor, key: Tensor, value: Tensor, *_: object, **__: object) -> Tensor:
     scores = query @ key.mT
     scores *= 1 / math.sqrt(query.size(-1))
     scores.masked_fill_(torch.ones(scores.shape[-2:], dtype=torch.bool).triu_(1), -math.inf)
@@ -42,23 +43,20 @@ def silu(x: Tensor) -> Tensor:
     return torch.sigmoid(x).mul_(x)
 
 
-TABLE: dict[Any, Any] = {aten.scaled_dot_product_attention.default: attention, aten.silu.default: silu}
-
-
-class _Decomposing(Interpreter):
-    """Applies the table as a plain tracer would, writes and all."""
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return TABLE.get(target, target)(*args, **kwargs)
+TABLE: Table = {aten.scaled_dot_product_attention.default: attention, aten.silu.default: silu}
 
 
 def _say(heading: str, body: str) -> None:
     print(f"{heading}\n{textwrap.indent(body, '   ')}\n")
 
 
-def _decomposed_in_place(model: nn.Module, x: Tensor) -> GraphModule:
-    run = _Decomposing(torch.export.export(model, (x,)).module(check_guards=False)).run
-    return make_fx(lambda x: run(x), tracing_mode="fake", _allow_non_fake_inputs=True)(x)
+def _made_by_entries(program: ExportedProgram) -> str:
+    made = collections.defaultdict(list)
+    for node in functionalize(program, decompositions=TABLE).graph.nodes:
+        if DECOMPOSED_FROM in node.meta:
+            made[node.meta[DECOMPOSED_FROM][0].entry].append(op_name(node.target))
+    lines = (f"{entry:<11}->  {', '.join(ops)}" for entry, ops in made.items())
+    return "\n".join(textwrap.fill(line, 100, subsequent_indent=" " * 15) for line in lines)
 
 
 def run_demo() -> int:
@@ -67,22 +65,15 @@ def run_demo() -> int:
         model, x = Block().eval(), torch.randn(2, 6, 16)
         print("An attention block, with in-place table entries for attention and silu.\n")
         try:
-            _torch.stock_aot_export_module(model, (x,), decompositions=TABLE, trace_joint=False)
+            _torch.stock_aot_export_module()(model, (x,), decompositions=TABLE, trace_joint=False)
             stock = "succeeds"
         except AssertionError as error:
             stock = textwrap.fill(f"fails with {brief(error)}", 100)
         _say(f"1. aot_export_module of torch {torch.__version__}", stock)
 
-        graph = _decomposed_in_place(model, x)
-        analysis = analyze(graph)
-        _say("2. The writes that the table brings back", str(analysis))
-
-        added = [node for change in changes(analysis.regions, graph, None) for node in change.added]
-        replaced = (
-            f"{write.node.name:<14}->  " + ", ".join(op_name(n.target) for n in added if n.meta[ORIGINAL] is write.node)
-            for write in analysis.writes
-        )
-        _say("3. What refunc puts in their place", "\n".join(replaced))
+        program = torch.export.export(model, (x,))
+        _say("2. The writes that the table brings back", str(analyze(program, decompositions=TABLE)))
+        _say("3. What refunc makes of each entry", _made_by_entries(program))
 
         exported, _ = aot_export_module(model, (x,), decompositions=TABLE, trace_joint=False)
         verify(exported)

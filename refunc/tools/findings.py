@@ -15,12 +15,14 @@ from torch.fx import GraphModule, Node
 from refunc.aliasing import scan
 from refunc.aliasing.regions import Region, aliases_of, find_regions, inner_scopes
 from refunc.decompose.engine import Engine
-from refunc.decompose.policy import Composites, Policy
+from refunc.decompose.policy import Composites, Guards, Policy
+from refunc.decompose.table import Table, read_table
 from refunc.driver.workspace import Workspace, module_of, working
 from refunc.errors import SourceLine, op_name, source_line
 from refunc.ir.commit import REASON
 from refunc.ir.scope import Scope
 from refunc.ir.sizes import example
+from refunc.ir.value import Target
 from refunc.ops import subgraphs
 from refunc.ops.steps import PUTS_BACK
 
@@ -35,6 +37,14 @@ class Write:
     base: Node  # The node that owns the storage.
     path: tuple[Node, ...]  # The views from `base` down to the tensor written.
     source: SourceLine | None
+    # For a write that a table would bring: the entry's name and the op. `node` and `base` are then the call replaced.
+    entry: str | None = None
+    op: Target | None = None
+
+
+def by_cause(writes: Sequence[Write]) -> tuple[list[Write], list[Write]]:
+    """The graph's own writes, and those of a table."""
+    return [each for each in writes if each.entry is None], [each for each in writes if each.entry is not None]
 
 
 def counted(number: int, noun: str, plural: str = "") -> str:
@@ -146,6 +156,21 @@ def find(graph: Subject, example_inputs: object) -> tuple[tuple[Write, ...], tup
                         whole.add_edge(source.meta[ORIGINAL], user.meta[ORIGINAL], kind=edge["kind"])
     whole.remove_edges_from(list(nx.selfloop_edges(whole)))
     return tuple(dict.fromkeys(writes)), tuple(regions), whole
+
+
+def brought_by(table: Table, graph: Subject, example_inputs: object) -> tuple[Write, ...]:
+    """The writes that the table's entries would bring."""
+    policy = Policy(read_table(table), Composites.KEPT, Guards.CHECKED)
+    with working():
+        space, engine = tagged_copy(graph, example_inputs), Engine(policy)
+        engine.run(space.with_values().scope(), space.exit)
+    found = (each for writes in engine.builder.brought.values() for each in writes.items())
+    return tuple(
+        Write(node.meta[ORIGINAL], node.meta[ORIGINAL], (), write.source, write.entry, write.target)
+        for node, writes in found
+        if ORIGINAL in node.meta
+        for write in writes
+    )
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from html import escape
 from importlib import resources
 
 from refunc.aliasing.regions import Region
 from refunc.errors import RefuncError, op_name, source_line
-from refunc.tools.findings import ORIGINAL, Change, Subject, Write, changes, counted
+from refunc.tools.findings import ORIGINAL, Change, Subject, Write, by_cause, changes, counted
 from refunc.tools.svg import drawing
 
 _ROLES = {"write": "write", "new": "new node", "copy": "added copy", "kept": "kept node", "reader": "reader"}
@@ -31,6 +31,7 @@ def report_body(
 ) -> str:
     style = resources.files("refunc.tools").joinpath("report.css").read_text(encoding="utf-8")
     parts = [f"<h1>{escape(title)}</h1>"] if title else []
+    writes, brought = by_cause(writes)
     try:
         found = changes(regions, graph, example_inputs) if writes else []
     except RefuncError as error:
@@ -48,7 +49,23 @@ def report_body(
             "<p>" + "".join(f'<span class="key {role}">{label}</span>' for role, label in _ROLES.items()) + "</p>"
         )
         parts += [_section(group, opened=index < 12) for index, group in enumerate(groups.values())]
+    parts += _entries(brought)
     return f'<div class="refunc-report"><style>{style}</style>{"".join(parts)}</div>'
+
+
+def _entries(brought: Sequence[Write]) -> Iterator[str]:
+    by_entry = collections.defaultdict(list)
+    for write in brought:
+        by_entry[str(write.entry)].append(write)
+    for entry, writes in by_entry.items():
+        lines = dict.fromkeys(f"{op_name(write.op)}  {write.source or 'no source line recorded'}" for write in writes)
+        yield (
+            f"<details open><summary><code>{escape(entry)}</code>"
+            f"<span>This table entry brings {counted(len(writes), 'write')}.</span></summary>"
+            + "".join(f"<pre>{escape(line)}</pre>" for line in lines)
+            + f'<p class="others">At {escape(_listed(list(dict.fromkeys(write.node.name for write in writes))))}.</p>'
+            + "</details>"
+        )
 
 
 def _copy_cost(found: Sequence[Change]) -> str:
