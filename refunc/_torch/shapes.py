@@ -151,3 +151,12 @@ def suppresses_guards(shape_env: ShapeEnv | None) -> bool:
 def carries_facts(tensor: torch.Tensor) -> bool:
     """Whether a fake kernel can tell more of the tensor than its layout: its value, or its class."""
     return type(tensor) is not FakeTensor or tensor.constant is not None or tensor.layout is not torch.strided
+
+
+def holds_as_traced(shape_env: ShapeEnv, guard: sympy.Basic) -> bool:
+    """Whether it is proved for sizes from 2. A tracer takes those for all, but a loaded program has forgotten that."""
+    ranges = {symbol: shape_env.var_to_range[symbol] for symbol in guard.free_symbols}
+    for symbol, bounds in ranges.items():
+        if symbol.is_integer and bounds.lower in (0, 1) and shape_env.backed_var_to_val.get(symbol, 0) >= 2:
+            ranges[symbol] = ValueRanges(2, bounds.upper)
+    return shape_env._maybe_evaluate_static(guard, var_to_range=tuple(ranges.items())) is sympy.true

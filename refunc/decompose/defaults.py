@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from refunc import _torch
 from refunc._torch import OpOverload
 from refunc.decompose.table import Entry
+from refunc.ir.layout import layout_of
 from refunc.ir.sizes import Int, same
 from refunc.ops import effects
 
@@ -55,6 +56,25 @@ def _slice_scatter(
     )
 
 
+def _put_through(view: Callable[[Tensor], Tensor], whole: Tensor, part: Tensor) -> Tensor:
+    """The view, taken of the elements' numbers, says where each value goes."""
+    places = view(torch.arange(whole.numel(), device=whole.device).view(whole.shape))
+    return whole.reshape(-1).index_put((places,), part.to(whole.dtype)).view(whole.shape)
+
+
+def _diagonal_scatter(whole: Tensor, part: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    return _put_through(lambda places: places.diagonal(offset, dim1, dim2), whole, part)
+
+
+def _as_strided_scatter(
+    whole: Tensor, part: Tensor, size: Sequence[Int], stride: Sequence[Int], storage_offset: Int | None = None
+) -> Tensor:
+    layout = layout_of(whole)
+    if not (layout.is_contiguous and same(layout.offset, 0)):  # Only then is an element's number its address.
+        return NotImplemented
+    return _put_through(lambda places: places.as_strided(size, stride, storage_offset), whole, part)
+
+
 def _broadcast_in_dim(tensor: Tensor, shape: Sequence[Int], broadcast_dimensions: Sequence[int]) -> Tensor:
     for dim in sorted(set(range(len(shape))).difference(broadcast_dimensions)):
         tensor = tensor.unsqueeze(dim)
@@ -63,7 +83,9 @@ def _broadcast_in_dim(tensor: Tensor, shape: Sequence[Int], broadcast_dimensions
 
 # For the ops that refunc emits and torch cannot lower, and the prims that torch's decompositions end in.
 _OWN: dict[OpOverload, Entry] = {
+    aten.as_strided_scatter.default: _as_strided_scatter,
     aten.copy.default: _copy,
+    aten.diagonal_scatter.default: _diagonal_scatter,
     aten.slice_scatter.default: _slice_scatter,
     torch.ops.prims.broadcast_in_dim.default: _broadcast_in_dim,
     torch.ops.prims.convert_element_type.default: lambda tensor, dtype: aten._to_copy(tensor, dtype=dtype),

@@ -29,7 +29,7 @@ def assuming(fakes: Fakes) -> Iterator[None]:
         return
     with _torch.guards_rolled_back(fakes.shape_env) as added:
         yield
-    fakes.assumed.extend(guard for guard in added if not _torch.always_holds(fakes.shape_env, guard))
+    fakes.assumed.extend(guard for guard in added if not _torch.holds_as_traced(fakes.shape_env, guard))
 
 
 def assert_in_graph(scope: Scope, guards: Collection[sympy.Basic]) -> None:
@@ -92,4 +92,4 @@ def _sizes_to_try(
     landmarks |= {int(n) for n in (bounds.lower, bounds.upper) if n.is_Integer}
     landmarks |= {int(_torch.example_values(shape_env).get(symbol, 2))}
     nearby = {n + shift for n in landmarks if abs(n) < 1 << 31 for shift in (-1, 0, 1)}
-    return sorted(n for n in nearby if bounds.lower <= n <= bounds.upper)
+    return sorted(n for n in nearby if max(bounds.lower, 2) <= n <= bounds.upper)

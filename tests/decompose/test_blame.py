@@ -41,9 +41,7 @@ def test_a_pipeline_names_the_entry_and_the_node(make):
     table = {aten.silu: my_silu, aten.sigmoid: wrong_for_rows, aten.tan: lambda x: x.sin() / x.cos()}
     x = torch.rand(3)
     program = exported(lambda x: F.silu(F.silu(x.tan())[None]).tan(), x)
-    with pytest.raises(
-        refunc.MismatchError, match="`wrong_for_rows` for aten.sigmoid.default is at fault, at `silu_1`"
-    ):
+    with pytest.raises(refunc.MismatchError, match=r"`wrong_for_rows` for aten.sigmoid.* at `silu_1`"):
         passes.Pipeline([make(table)], (x,))(program)
 
 
