@@ -131,7 +131,7 @@ class Fragment:
                 values[node] = draft.item(*args)
             elif record.computes_size(node):  # The graph around may have computed it already.
                 values[node] = node.meta["val"]
-            elif node.op == "call_function":
+            elif callable(node.target):
                 values[node] = draft.call(
                     node.target, args, kwargs, self.scope.info(node), values[viewed] if viewed else None
                 )

@@ -106,9 +106,8 @@ def _dissolve(module: GraphModule, region: Node, renamed: dict[str, str], *, det
                 result.meta.update({key: each for key, each in source.meta.items() if key != "unbacked_bindings"})
                 fresh.add(result)
             for user in list(pick.users):
-                user.args, user.kwargs = _torch.map_nodes(
-                    (user.args, user.kwargs), lambda each, pick=pick, result=result: result if each is pick else each
-                )
+                swap = {each: result if each is pick else each for each in user.all_input_nodes}
+                user.args, user.kwargs = _torch.map_nodes((user.args, user.kwargs), swap.__getitem__)
             graph.erase_node(pick)
             if isinstance(result, Node):
                 if result in fresh and result not in standing:

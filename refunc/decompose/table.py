@@ -78,7 +78,7 @@ def as_write(op: OpOverload, entry: Entry) -> Entry:
                 if torch.is_tensor(results[index]) and not share_storage(results[index], named[name]):
                     if fault := _misfit(described(results[index]), described(named[name])):
                         raise Unsupported(fault)
-                    named[name].copy_(results[index])
+                    torch.ops.aten.copy_.default(named[name], results[index])
                 results[index] = named[name]
         return results[0] if len(results) == 1 else tuple(results)
 
