@@ -121,7 +121,7 @@ def _links(scope: Scope, node: Node, op: OpOverload | None) -> Link | Sequence[L
     arguments = tuple(each for each in node.all_input_nodes if leaves(scope.info(each), Layout))
     if op is not None and effects.signature(op).hides_view:
         doubt = Unknown(arguments, "it may return a view, though its schema does not say so")
-        return doubt if effects.may_return_view(node, op) else None
+        return doubt if effects.may_return_view(scope, node, op) else None
     if op is not None and not _torch.is_composite(op):
         declared = any(result.alias_info for result in _torch.schema(op).returns)
         if not declared and not _values_share(node, arguments):

@@ -220,7 +220,7 @@ def _merged(
     if flow.runs is Runs.WITH_BACKWARD and index not in _torch.dirty_results(node):
         return Unknown(tensors, "it returns a view whose gradient is its own")
     if flow.runs is Runs.REPEATEDLY or len(set(links)) > 1:
-        return Unknown(tensors, "whether its result is one of its operands depends on the data")
+        return Unknown(tensors or flow.bodies, "whether its result is one of its operands depends on the data")
     return links[0]
 
 
@@ -236,7 +236,7 @@ def _result_links(node: Node, flow: Flow, summary: _Summary, tensors: tuple[Node
             return Unknown(tensors, "its subgraph returns nested lists")
         place, placement = summary.places[result]
         if place.doubts or place.root.op == "get_attr":
-            return Unknown(tensors, "its subgraph may return a view")
+            return Unknown(tensors or flow.bodies, "its subgraph may return a view")
         if isinstance(operand := operands.get(place.root), Node):
             return View(operand, place.steps, same_object=not place.steps)
         return Sibling(placement) if counts[place.allocation] > 1 else None

@@ -205,6 +205,9 @@ def _results(draft: Draft, node: Node, result: Argument) -> Iterator[tuple[Node,
     draft.replaced[node] = result if isinstance(result, Value) else None
     if isinstance(result, Value):
         yield node, result
+        for user in node.users:
+            if user.target is functional.wait_tensor.default:  # It has been waited for.
+                yield from _results(draft, user, result)
         return
     for user in node.users:
         index = user.args[1] if user.target is operator.getitem else None

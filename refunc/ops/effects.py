@@ -165,15 +165,14 @@ def written_nodes(node: Node, op: OpOverload) -> list[Node]:
     return leaves([named.get(name) for name in written_names(op, named)], Node)
 
 
-def may_return_view(node: Node, op: OpOverload) -> bool:
-    """Whether this call may return a view that its schema does not declare, of a tensor that others can see."""
-    if not signature(op).hides_view:
-        return False
+def may_return_view(scope: Scope, node: Node, op: OpOverload) -> bool:
+    """For an op that hides a view: whether this call may return one, of a tensor that others can see."""
     source = node.args[0] if node.args else None
     if not isinstance(source, Node):
         return True
-    if op.overloadpacket is aten.dequantize:  # It returns its argument only if that is a float already.
-        return getattr(source.meta.get("val"), "dtype", torch.float32) is torch.float32
+    if op.overloadpacket in (aten.dequantize, torch.ops.prims.device_put):  # Only if there is nothing to convert.
+        given, result = scope.layout(source), scope.layout(node)
+        return (given.dtype, given.device) == (result.dtype, result.device)
     made_by = source.args[0] if source.target is operator.getitem else source
     maker = _torch.aten_op(getattr(made_by, "target", None))
     is_new = maker and is_collective(maker) and not signature(maker).written and not signature(maker).hides_view

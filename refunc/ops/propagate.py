@@ -124,6 +124,8 @@ class _Propagation:
             return None  # A check or a switch, which may have effects of its own.
         if self.refresh and args and _name_of(node) == "dropout" and not record.inspect(self.scope, node).calls():
             return args[0]  # As eager does. With symbolic sizes, torch 2.13 would copy it.
+        for reference in effects.subgraph_references(node):  # A copy of a graph has no code yet.
+            subgraphs.body_of(reference).recompile()
         symbolic = is_symbolic(described((args, kwargs)))
         state = mapped(self._own, record.module_state(self.scope, node))
         try:
@@ -148,7 +150,6 @@ class _Propagation:
             inner = Scope(body, self.fakes, subgraphs.mode_inside(node, self.scope.mode_at(node)))
             examples = dict(zip(body.graph.find_nodes(op="placeholder"), operands if reference in flow.forward else ()))
             _Propagation(inner, self.refresh).run(examples)
-            body.recompile()
 
 
 def _name_of(node: Node) -> str:

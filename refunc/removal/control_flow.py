@@ -7,6 +7,7 @@ subgraphs with the original, as they get copies in their turn.
 from __future__ import annotations
 
 import collections
+import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -118,8 +119,10 @@ class _Call:
         inputs = {**values, **{reference: self._fetched(reference, body) for reference, body in bodies.items()}}
         self.args: list[Any] = list(_torch.map_nodes(node.args, inputs.__getitem__))
         self.kwargs = dict(_torch.map_nodes(_torch.without_writes(node.kwargs), inputs.__getitem__))
-        if self.rule.cache_key is not None:
-            self.args[self.rule.cache_key] = f"{self.args[self.rule.cache_key]}_{node.name}"
+        if (key := self.rule.cache_key) is not None:
+            # What becomes of a subgraph depends on how its operands alias, so the key follows the result.
+            text = "".join(str(each.graph) for body in bodies.values() for each in subgraphs.all_modules(body))
+            self.args[key] = f"{self.args[key]}_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
 
     def _fetched(self, reference: Node, body: GraphModule) -> Value:
         """The subgraph keeps its name, unless another node runs it too."""

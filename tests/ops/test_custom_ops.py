@@ -1,8 +1,10 @@
 """Custom ops that write."""
 
+import contextlib
+
 import pytest
 import torch
-from oracle import assert_no_writes, assert_same_call, check, check_export, module, ops
+from oracle import assert_no_writes, assert_same_call, check, check_export, module, ops, trace
 from torch._dynamo.decorators import leaf_function
 
 import refunc
@@ -109,3 +111,14 @@ def test_leaf_function_that_writes_a_row():
 
     x = torch.randn(3, 4)
     torch.testing.assert_close(torch.compile(model, backend=refunc.backend(compiler), fullgraph=True)(x), model(x))
+
+
+def test_arguments_that_overlap_beside_a_kept_write_are_right_or_refused():
+    def step(x):
+        y = x.sin().relu_()
+        shift_then_scale(y, y)
+        return y
+
+    x = torch.randn(3)
+    with contextlib.suppress(refunc.UnsupportedWriteError):
+        assert_same_call(step, refunc.functionalize(trace(step, x), keep=[torch.ops.aten.relu_]), (x,))

@@ -302,3 +302,13 @@ def test_refusal_leaves_an_earlier_subgraph_as_it_was():
     with pytest.raises(refunc.UnsupportedWriteError, match="overlap"):
         remove_writes(Scope(graph), CopyBack())
     assert [(node, node.target) for node in graph.true_graph_0.graph.nodes] == before
+
+
+def test_write_to_a_constant_that_a_subgraph_returns_is_refused():
+    state = torch.ones(2)
+    body = trace(lambda: (state[1:],), mode="real")
+    graph = torch.fx.Graph()
+    x, call = graph.placeholder("x"), graph.call_function(higher_order.wrap, (graph.get_attr("body"),))
+    result = graph.call_function(operator.getitem, (call, 0))
+    graph.output(graph.call_function(torch.ops.aten.add_.Tensor, (result, x)))
+    assert_refused(torch.fx.GraphModule({"body": body}, graph), "may return a view", (torch.ones(1),))
