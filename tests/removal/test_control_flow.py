@@ -35,7 +35,8 @@ def test_writes_around_vmap():
     model, x = module(lambda self, x: torch.vmap(lambda row: (row * 2).add_(1))(x).mul_(2)), torch.randn(3, 2)
     assert_same_module(model, refunc.export(model, (x,)), (x,))
     with pytest.raises(refunc.RefuncError, match=r"torch\.func transform"):
-        refunc.export(module(escaping), (x,))
+        refunc.functionalize(torch.export.export(module(escaping), (x,)))
+    assert_same_module(module(escaping), refunc.export(module(escaping), (x,)), (x,))
 
 
 def under_vmap(write):
