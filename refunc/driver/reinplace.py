@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple
-
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 
-from refunc.aliasing.regions import inner_scopes
 from refunc.driver import edge_dialect, exported_program
 from refunc.driver.workspace import Graph, Workspace, module_of, working
-from refunc.ir.scope import Scope
 from refunc.ops import subgraphs
 from refunc.ops.selection import Selection, Selector, read_selection
 from refunc.reinplacing.apply import apply_plan
@@ -22,11 +17,6 @@ from refunc.reinplacing.plan import KeptCopy, Plan, plan_writes
 from refunc.reinplacing.runtime import Runtime
 
 _MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION)
-
-
-class _Planned(NamedTuple):
-    scope: Scope
-    plan: Plan
 
 
 def reinplace(graph: Graph, *, ops: Selection | None = None) -> Graph:
@@ -48,13 +38,11 @@ def put_writes_back(graph: Graph, selects: Selector | None, *, portable: bool = 
     with working():
         space = Workspace(graph).with_values()
         runtime = _runtime_for(space, selects, portable)
-        top, *inner = _plans(space, runtime)
-        modified = bool(top.plan.finished) or any(each.plan.updates for each in (top, *inner))
-        for scope, plan in inner:
-            apply_plan(scope, plan, runtime)
-        result = space.result(renamed=apply_plan(top.scope, top.plan, runtime, space.watched))
+        plan = _plan(space, runtime)
+        modified = any(each.updates or each.finished for each in plan.walk())
+        result = space.result(renamed=apply_plan(plan, runtime, space.watched))
         if isinstance(result, ExportedProgram) and not isinstance(runtime, Portable):
-            _drop_outputs(result, {each.slot for each in top.plan.finished if each.slot is not None})
+            _drop_outputs(result, {each.slot for each in plan.finished if each.slot is not None})
         return result, modified
 
 
@@ -66,7 +54,7 @@ def kept_copies(
         space = Workspace(graph, example_inputs).with_values()
         pairs = zip(subgraphs.all_modules(space.module), subgraphs.all_modules(module_of(graph)))
         originals = {new: old for own, theirs in pairs for new, old in zip(own.graph.nodes, theirs.graph.nodes)}
-        kept = (each for _, plan in _plans(space, _runtime_for(space, read_ops(ops))) for each in plan.kept)
+        kept = (each for plan in _plan(space, _runtime_for(space, read_ops(ops))).walk() for each in plan.kept)
         return [KeptCopy(originals[each.node], each.reason, each.bytes) for each in kept]
 
 
@@ -76,21 +64,9 @@ def _runtime_for(space: Workspace, selects: Selector | None, portable: bool = Fa
     return Portable(selects, is_edge) if portable or is_edge else Runtime(selects)
 
 
-def _plans(space: Workspace, runtime: Runtime) -> list[_Planned]:
-    """A plan for the graph, then one for each subgraph, whose inputs are not its to write."""
-    scope = space.scope()
-    write_backs = [*copies_back(runtime.aliases(scope)), *_declared(space)]
-    inner = {each.module: each for each in _subgraph_scopes(scope)}.values()
-    return [
-        _Planned(scope, plan_writes(scope, write_backs, runtime)),
-        *(_Planned(each, plan_writes(each, (), runtime)) for each in inner),
-    ]
-
-
-def _subgraph_scopes(scope: Scope) -> Iterator[Scope]:
-    for inner in inner_scopes(scope):
-        yield inner
-        yield from _subgraph_scopes(inner)
+def _plan(space: Workspace, runtime: Runtime) -> Plan:
+    aliases = runtime.aliases(space.scope())
+    return plan_writes(aliases, [*copies_back(aliases), *_declared(space)], runtime)
 
 
 def _declared(space: Workspace) -> list[WriteBack]:

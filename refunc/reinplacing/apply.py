@@ -18,14 +18,19 @@ from refunc.ir.nested import leaves, mapped
 from refunc.ir.scope import Scope, is_input
 from refunc.ir.value import Value
 from refunc.ops import effects, subgraphs
-from refunc.reinplacing.plan import InPlace, Plan
+from refunc.reinplacing.plan import Plan
 from refunc.reinplacing.runtime import Runtime
+from refunc.reinplacing.sweep import InPlace
 from refunc.reinplacing.updates import Part
 
 
-def apply_plan(scope: Scope, plan: Plan, runtime: Runtime, watched: Iterable[str] = ()) -> dict[str, str]:
+def apply_plan(plan: Plan, runtime: Runtime, watched: Iterable[str] = ()) -> dict[str, str]:
     """Edit the graph, and return the new name of each replaced node. The nodes named in `watched` are needed."""
-    liveness = Liveness(runtime.aliases(scope))
+    for inner in plan.inner:
+        apply_plan(inner, runtime)
+    if not plan.updates and not plan.finished:
+        return {}
+    scope, liveness = plan.aliases.scope, Liveness(plan.aliases)
     _store_values(liveness, plan)
     draft = Draft(scope.renewed())
 
@@ -33,7 +38,8 @@ def apply_plan(scope: Scope, plan: Plan, runtime: Runtime, watched: Iterable[str
         return draft.replaced.get(node) or draft.existing(node)
 
     for decision in plan.updates:
-        _draft_update(draft, liveness, runtime, decision)
+        if not decision.update.is_region:
+            _draft_update(draft, liveness, runtime, decision)
     for write_back in plan.finished:
         if write_back.slot is None:
             draft.replaced[write_back.node] = value(write_back.node.all_input_nodes[0])
@@ -90,6 +96,10 @@ def _store_values(liveness: Liveness, plan: Plan) -> None:
         within = next(iter(leaves([each.meta.get("val") for each in sources], torch.Tensor)), None)
         make = functools.partial(_fake_value, scope, within)
         node.meta["val"] = mapped(make, plan.infos[node])
+        if pick and isinstance(pick[1], int):
+            results = list(pick[0].meta["val"])
+            results[pick[1]] = node.meta["val"]
+            pick[0].meta["val"] = tuple(results)
 
 
 def _fake_value(scope: Scope, within: torch.Tensor | None, leaf: object) -> object:

@@ -73,7 +73,7 @@ class Portable(Runtime):
         if Portable not in scope.cache:
             describe = aliases_of(scope).describe
             scope.cache[Portable] = AliasGraph(
-                scope, lambda graph, node: _as_view(scope, node) or describe(graph, node)
+                scope, lambda graph, node: _as_view(graph.scope, node) or describe(graph, node)
             )
         return scope.cache[Portable]
 

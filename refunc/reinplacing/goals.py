@@ -5,7 +5,8 @@ Any other call stays functional, and its memory is the runtime's to plan.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,9 +16,13 @@ from torch.fx import Node
 from refunc import _torch
 from refunc.aliasing.graph import AliasGraph
 from refunc.aliasing.links import picked
-from refunc.aliasing.liveness import Liveness, Place
+from refunc.aliasing.liveness import Liveness
+from refunc.aliasing.subgraph_links import inner_scope
+from refunc.ir.scope import Scope
+from refunc.ops import subgraphs
+from refunc.ops.higher_order.rule import Rule, Runs
 from refunc.reinplacing import wrappers
-from refunc.reinplacing.updates import JOINS, Update, update_of
+from refunc.reinplacing.updates import JOINS, Part, Update, update_of
 
 aten = torch.ops.aten
 
@@ -31,9 +36,8 @@ class WriteBack(NamedTuple):
 
 @dataclass
 class Goals:
-    """Each update that is worth trying, with the write-back that it leads to, if any."""
-
-    updates: dict[Node, WriteBack | None] = field(default_factory=dict)
+    updates: set[Node] = field(default_factory=set)  # The calls that are worth trying.
+    leads: set[tuple[Node, WriteBack]] = field(default_factory=set)  # Such a call, and a write-back that it leads to.
     unreached: list[WriteBack] = field(default_factory=list)  # Their new value is no update of the old one.
 
 
@@ -54,78 +58,131 @@ def copies_back(aliases: AliasGraph) -> list[WriteBack]:
 def find_update(liveness: Liveness, node: Node) -> Update | None:
     if node.meta.get("unbacked_bindings") or liveness.scope.mode_at(node).transforms:
         return None
-    update = wrappers.unwrapped(liveness.scope, node) if wrappers.is_wrapper(node) else update_of(liveness, node)
+    if wrappers.is_wrapper(node):
+        update = wrappers.unwrapped(liveness.scope, node)
+    else:
+        update = _by_region(liveness.aliases, node) if subgraphs.name_of(node) else update_of(liveness, node)
     return update if update and liveness.pickers(node) is not None else None
+
+
+def region_of(aliases: AliasGraph, node: Node) -> tuple[AliasGraph, list[WriteBack]] | None:
+    """For a no_grad or autocast region: its subgraph, and the results that are updates of its inputs.
+
+    torch lets no other subgraph write to its operands and return them.
+    """
+    if (region_of, aliases, node) not in aliases.scope.cache:
+        flow, found = subgraphs.flow_of(node), None
+        sets_mode = flow.runs is Runs.ONCE and subgraphs.rule_of(node).mode is not Rule.mode
+        if sets_mode and len(flow.bodies[0].users) == 1 and isinstance(node.meta.get("val"), list | tuple):
+            body = subgraphs.body_of(flow.bodies[0])
+            inner = AliasGraph(inner_scope(aliases, node, body), aliases.describe)
+            found = inner, _Ideal(Liveness(inner)).updated_inputs()
+        aliases.scope.cache[region_of, aliases, node] = found
+    return aliases.scope.cache[region_of, aliases, node]
+
+
+def _by_region(aliases: AliasGraph, node: Node) -> Update | None:
+    inner, updated = region_of(aliases, node) or (aliases, [])
+    operands = dict(zip(inner.scope.graph.find_nodes(op="placeholder"), subgraphs.flow_of(node).operands))
+    targets = {each.slot: Part(operand) for each in updated if isinstance(operand := operands[each.state], Node)}
+    return Update(node, targets, is_region=True) if targets else None
 
 
 def find_goals(aliases: AliasGraph, write_backs: Sequence[WriteBack]) -> Goals:
     """Suppose that every update were done in place, and see which would bring a value to where it is needed."""
-    ideal = _Ideal(Liveness(aliases))
-    goals = Goals()
-    for write_back in write_backs:
-        is_tensor = ideal.liveness.is_tensor(write_back.source)
-        if not is_tensor or not ideal.place_of(write_back.source).is_same(ideal.place_of(write_back.state)):
-            goals.unreached.append(write_back)
-            continue
-        pending = [ideal.maker(write_back.source)]
-        for node in pending:
-            if node in ideal.updates and node not in goals.updates:
-                goals.updates[node] = write_back
-                pending += ideal.predecessors(node, ideal.place_of(write_back.state).top)
+    ideal, goals = _Ideal(Liveness(aliases)), Goals()
     followed: set[Node] = set()
+    for write_back in write_backs:
+        if ideal.lies_at(write_back.source, write_back.state):
+            goals.leads.update(
+                (_maker(ideal.scope, each), write_back) for each in ideal.chain(write_back.source, followed)
+            )
+        else:
+            goals.unreached.append(write_back)
+    goals.updates.update(node for node, _ in goals.leads)
     for node, update in reversed(ideal.updates.items()):
         if update.is_scatter:
-            goals.updates.setdefault(node, None)
-            for each in ideal.feeders(update, followed):
-                goals.updates.setdefault(each, None)
+            goals.updates.update([node], (_maker(ideal.scope, each) for each in ideal.feeders(update, followed)))
         elif ideal.restores_strides(node):
-            goals.updates.setdefault(ideal.maker(node.all_input_nodes[0]), None)
+            goals.updates.add(_maker(ideal.scope, ideal.root(node.all_input_nodes[0])))
     return goals
 
 
+def _maker(scope: Scope, result: Node) -> Node:
+    return (picked(scope, result) or [result])[0]
+
+
 class _Ideal:
+    """The graph with every update done in place."""
+
     def __init__(self, liveness: Liveness) -> None:
         self.liveness, self.scope, self.place_of = liveness, liveness.scope, liveness.place_of
         self.updates: dict[Node, Update] = {}
+        self.targets: dict[Node, Part] = {}  # Of each of their results.
         for node in self.scope.position:
             if node.op == "call_function" and node.users and (update := find_update(liveness, node)):
                 self.updates[node] = update
                 pickers = liveness.pickers(node) or {}
                 for slot, target in update.targets.items():
                     for result in pickers.get(slot, ()):
+                        self.targets[result] = target
                         liveness.move(result, self.place_of(target.base, target.steps))
 
-    def maker(self, tensor: Node) -> Node:
-        root = self.liveness.aliases.locate(tensor).root
-        return (picked(self.scope, root) or [root])[0]
+    def root(self, tensor: Node) -> Node:
+        return self.liveness.aliases.locate(tensor).root
+
+    def lies_at(self, value: Node, tensor: Node) -> bool:
+        return self.liveness.is_tensor(value) and self.place_of(value).is_same(self.place_of(tensor))
+
+    def updated_inputs(self) -> list[WriteBack]:
+        """For each input, the last output that is an update of it."""
+        found, output = {}, self.scope.graph.output_node()
+        results = enumerate(subgraphs.results_of(self.scope.module))
+        tensors = [(slot, each) for slot, each in results if isinstance(each, Node) and self.liveness.is_tensor(each)]
+        for slot, result in sorted(tensors, key=lambda entry: self.scope.position[self.root(entry[1])]):
+            route = self.place_of(result).route()
+            if (
+                route
+                and route[0].op == "placeholder"
+                and self.root(result) in self.targets
+                and self.lies_at(result, route[0])
+            ):
+                found[route[0]] = WriteBack(route[0], result, output, slot)
+        return list(found.values())
+
+    def chain(
+        self, tensor: Node, followed: set[Node], until: Callable[[Node], bool] = lambda _: False
+    ) -> Iterator[Node]:
+        """The results of the updates that lead to a tensor within its allocation, last first."""
+        pending, top = [self.root(tensor)], self.place_of(tensor).top
+        for result in pending:
+            if result in self.targets and result not in followed and not until(result):
+                followed.add(result)
+                update = self.updates[_maker(self.scope, result)]
+                bases = [] if _torch.aten_op(update.node.target) in JOINS else [self.targets[result].base]
+                pending += [
+                    self.root(each) for each in (*bases, *self._placed(update)) if self.place_of(each).top is top
+                ]
+                yield result
+
+    def feeders(self, scatter: Update, followed: set[Node]) -> Iterator[Node]:
+        """The results that compute a piece of the scatter from the very elements that it replaces."""
+        target, position = next(iter(scatter.targets.values())), self.scope.position
+        whole = self.place_of(target.base, target.steps)
+        born = math.inf if _torch.aten_op(scatter.node.target) in JOINS else position[self.root(target.base)]
+
+        def is_base(result: Node) -> bool:
+            return position[result] <= born and whole.is_within(self.place_of(result))
+
+        for source in self._placed(scatter):
+            yield from self.chain(source, followed, is_base)
 
     def restores_strides(self, node: Node) -> bool:
         """Whether a clone gives the result of an update the strides that, in place, it would have had."""
-        if node.target is not aten.clone.default or self.maker(source := node.all_input_nodes[0]) not in self.updates:
+        if node.target is not aten.clone.default or self.root(source := node.all_input_nodes[0]) not in self.targets:
             return False
         wanted, found = self.scope.layout(node), self.place_of(source).layout
         return found is not None and found.same_strides(wanted) and not self.scope.layout(source).same_strides(wanted)
-
-    def predecessors(self, node: Node, top: Place) -> list[Node]:
-        """The calls whose results the update leaves where they are, in this allocation."""
-        update = self.updates[node]
-        is_join = _torch.aten_op(node.target) in JOINS
-        bases = [] if is_join else [target.base for target in update.targets.values()]
-        return [self.maker(each) for each in (*bases, *self._placed(update)) if self.place_of(each).top is top]
-
-    def feeders(self, scatter: Update, followed: set[Node]) -> Iterator[Node]:
-        """The updates that compute a piece of the scatter from the very elements that it replaces."""
-        target = next(iter(scatter.targets.values()))
-        whole, born = self.place_of(target.base, target.steps), self.scope.position[self.maker(target.base)]
-        through_view = len(scatter.pieces) == 1
-        pending = list(map(self.maker, self._placed(scatter)))
-        for node in pending:
-            if node in self.updates and node not in followed:
-                places = (self.place_of(each.base, each.steps) for each in self.updates[node].targets.values())
-                if (through_view and self.scope.position[node] > born) or not any(map(whole.is_within, places)):
-                    followed.add(node)
-                    pending += self.predecessors(node, whole.top)
-                    yield node
 
     def _placed(self, update: Update) -> list[Node]:
         place_of = self.place_of

@@ -58,20 +58,24 @@ class Gradients:
         leaves_ = (tensor for _, tensor in made if is_input(tensor) and tensor in self._needed)
         history.obstacle = history.obstacle or next(leaves_, None) or self._obstacle(uses)
 
-    def objection(self, node: Node, top: Place, detached: bool, uses: list[Use]) -> str | None:
-        """Why `node`, whose result has these uses, may not write to the allocation."""
+    def objection(self, node: Node, target: Node, place: Place, uses: list[Use], write_back: Node | None) -> str | None:
+        """Why `node`, whose result has these uses, may not write to the place of `target`."""
         if not self._needed:
             return None
-        history = self._histories[top]
+        history = self._histories[place.top]
         if history.saver and self.scope.position[history.saver] <= self.scope.position[node]:
             return f"`{history.saver.name}` saves the old value for the backward pass"
         if node in self._needed:
             obstacle = history.obstacle or self._obstacle(uses)
         else:  # In place, the result would have the target's history.
-            seeing = (user for user, _ in uses if self._tracks(user) and not self.aliases.written(user))
-            obstacle = next(seeing, None) if history.tracked and not detached else None
+            tracking = (use for use in uses if use.user is not write_back and self._tracks(use.user))
+            seeing = (user for user, tensor in tracking if not self._is_detached(tensor))
+            obstacle = next(seeing, None) if history.tracked and not self._is_detached(target) else None
             history.obstacle = history.obstacle or (node if history.tracked else None)
         return f"autograd would not give the same gradients, because of `{obstacle.name}`" if obstacle else None
+
+    def _is_detached(self, tensor: Node) -> bool:
+        return any(isinstance(step, Detach) for step in self.aliases.locate(tensor).steps)
 
     def _obstacle(self, uses: list[Use]) -> Node | None:
         def is_plain(user: Node) -> bool:

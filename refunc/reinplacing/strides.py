@@ -41,11 +41,15 @@ class Relayout:
         self.aliases, self.scope = aliases, aliases.scope
         self.infos: dict[Node, Info] = {}
         self.promised: list[Node] = []  # Wrappers that could tell the move last asked about, unless they go too.
+        self._moved: Mapping[Node, Layout] = {}
         self._pending: dict[Node, Info] = {}
 
-    def objector(self, moved: Mapping[Node, Layout], shifted: bool) -> Node | None:
-        """The first node that could tell the move. `shifted` says that the real offset may change in any case."""
-        self._pending, self.promised = dict(moved), []
+    def objector(self, moved: Mapping[Node, Layout], *, shifted: bool, returned: bool) -> Node | None:
+        """The first node that could tell the move.
+
+        `shifted` says that the real offset may change in any case, and `returned` that the caller may see the results.
+        """
+        self._moved, self._pending, self.promised = moved, dict(moved), []
         queue: list[tuple[int, Node]] = []
         changed: dict[Node, dict[Node, Info]] = {}
 
@@ -59,7 +63,8 @@ class Relayout:
             tell_users(node)
         while queue:
             node = heapq.heappop(queue)[1]
-            if not self._adapts(node, changed[node], shifted):
+            unseen = node.op == "output" and not returned and not any(map(self._is_copy, changed[node]))
+            if not unseen and not self._adapts(node, changed[node], shifted):
                 return node
             if node in self._pending:
                 tell_users(node)
@@ -69,6 +74,11 @@ class Relayout:
         """Adopt the move that was last asked about, and return what it changes."""
         self.infos |= self._pending
         return self._pending
+
+    def _is_copy(self, node: Node) -> bool:
+        """Whether it lies in a scatter that took its layout from the moved results."""
+        root = self.aliases.locate(node).root
+        return root not in self._moved
 
     def _info(self, node: Node) -> Info:
         return self._pending.get(node) or self.infos.get(node) or self.scope.info(node)

@@ -83,6 +83,7 @@ class Update:
     call: Call | None = None
     pieces: Sequence[Piece] = ()
     is_scatter: bool = False  # It copies elements that it does not compute.
+    is_region: bool = False  # The node stays, and its subgraph does the writing.
     absorbed: Sequence[Node] = ()  # Operands that only spell the update.
     inner: Node | None = None  # The call just before `node`, if that does the work and `node` only casts its result.
 
