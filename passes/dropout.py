@@ -65,7 +65,7 @@ def _is_inactive(node: Node, default_training: bool | None = None) -> bool:
 
 def _returns_its_input(node: Node) -> bool:
     if node.op == "call_module":
-        module = subgraphs.body_of(node)
+        module = effects.attribute_of(node)
         is_dropout = type(module).__module__ == torch.nn.Dropout.__module__ and not _torch.has_hooks(module)
         return bool(is_dropout and (not module.training or module.p == 0))
     op = _torch.aten_op(node.target)

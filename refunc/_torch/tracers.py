@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transfor
 if TYPE_CHECKING:  # Importing AOTAutograd takes seconds.
     from torch._functorch._aot_autograd.schemas import GraphSignature as GraphSignature
 
+COPIES_FOR_INACTIVE_DROPOUT = torch.__version__ < "2.14"
 GET_DATA = vars(torch._C.TensorBase)["data"].__get__
 SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 

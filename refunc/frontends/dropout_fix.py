@@ -1,16 +1,18 @@
-"""Tracing a model past a fault of torch 2.13, whose fake inactive dropout is a copy.
+"""An inactive dropout returns its argument, but torch's tracers can take it for a copy.
 
-Eager's returns its argument. If that has gaps, the tracer drops a later `contiguous` that eager needs.
+On torch 2.13, if the argument has gaps, the tracer then drops a later `contiguous` that eager needs.
 """
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
+from refunc import _torch
 from refunc.driver.workspace import Graph, module_of
 from refunc.ir.layout import layout_of
 from refunc.ops import subgraphs
@@ -24,25 +26,37 @@ def traced_truly(trace: Callable[[], Graph]) -> Graph:
     graph = trace()
     if not any(map(_was_misled, subgraphs.all_modules(module_of(graph)))):
         return graph
-    with _SkipMisleadingDropout():
+    with _InactiveDropout(lambda tensor: None if layout_of(tensor).is_dense else tensor):
         return trace()
 
 
-def _misleads(
-    input: object, p: object = 0.5, train: object = True, *_: object, training: object = True, **options: object
-) -> bool:
-    return not (p and train and training) and isinstance(input, torch.Tensor) and not layout_of(input).is_dense
+def as_undeclared_views() -> contextlib.AbstractContextManager[object]:
+    """A context that traces each as `lift`, another view that torch's functionalization takes for a copy."""
+    if not _torch.COPIES_FOR_INACTIVE_DROPOUT:
+        return contextlib.nullcontext()
+    return _InactiveDropout(lambda tensor: None if _torch.is_subclass(tensor) else aten.lift(tensor))
+
+
+def _is_inactive(p: object = 0.5, train: object = True, *_: object, training: object = True, **options: object) -> bool:
+    return not (p and train and training)
 
 
 def _was_misled(module: GraphModule) -> bool:
     nodes = module.graph.find_nodes(op="call_function", target=aten.dropout.default)
     return any(
-        _misleads(node.all_input_nodes[0].meta["val"], *node.args[1:]) and layout_of(node.meta["val"]).is_dense
+        _is_inactive(*node.args[1:])
+        and layout_of(node.meta["val"]).is_dense
+        and not layout_of(node.all_input_nodes[0].meta["val"]).is_dense
         for node in nodes
     )
 
 
-class _SkipMisleadingDropout(TorchFunctionMode):
+class _InactiveDropout(TorchFunctionMode):
+    """Gives what `instead` does for the argument, unless that is None."""
+
+    def __init__(self, instead: Callable[[torch.Tensor], torch.Tensor | None]) -> None:
+        self.instead = instead
+
     def __torch_function__(
         self,
         function: Callable[..., object],
@@ -51,4 +65,8 @@ class _SkipMisleadingDropout(TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        return args[0] if function in _DROPOUTS and args and _misleads(*args, **kwargs) else function(*args, **kwargs)
+        if function in _DROPOUTS and args and isinstance(args[0], torch.Tensor) and _is_inactive(*args[1:], **kwargs):
+            result = self.instead(args[0])
+            if result is not None:
+                return result
+        return function(*args, **kwargs)

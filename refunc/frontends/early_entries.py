@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 
 from refunc import _torch
 from refunc._torch import OpOverload
-from refunc.decompose.table import Entry, as_write
+from refunc.decompose.table import Table, as_write
 from refunc.frontends import tracer_tables
 from refunc.ir.modules import copy_module, recompile_all
 from refunc.ir.nested import leaves, mapped
@@ -20,9 +20,12 @@ Inspector = Callable[[object, Sequence[object], Mapping[str, object]], None]
 
 
 class EarlyEntries:
-    def __init__(self, table: Mapping[OpOverload, Entry]) -> None:
-        entries = tracer_tables.functional_decompositions(dict(table.items()))
-        self.entries = {op: as_write(op, entries[op]) if effects.signature(op).written else entries[op] for op in table}
+    def __init__(self, table: Table) -> None:
+        self.entries = {
+            op: as_write(op, entry) if effects.signature(op).written else entry
+            for op, entry in tracer_tables.functional_decompositions(table).items()
+            if isinstance(op, OpOverload)
+        }
 
     @contextlib.contextmanager
     def applied(self, inspect: Inspector | None = None) -> Iterator[None]:

@@ -18,9 +18,9 @@ from refunc.aliasing import scan
 from refunc.aliasing.regions import aliases_of, inner_scopes
 from refunc.decompose.policy import Policy
 from refunc.errors import FakeRunError, RefuncError, UnsupportedWriteError, refusal
+from refunc.frontends import dropout_fix
 from refunc.frontends.torch_faults import faults
-from refunc.ir.fakes import Fakes, is_symbolic
-from refunc.ir.layout import described
+from refunc.ir.fakes import Fakes
 from refunc.ir.nested import leaves
 from refunc.ir.scope import Placement, Scope
 from refunc.ir.sizes import SYMBOLIC
@@ -60,10 +60,13 @@ class Opened:
             traced = leaves(list(map(_torch.inner_tensors, inputs)), (torch.Tensor, *SYMBOLIC))
             tracer = make_fx(lambda *_: self._run(function, inputs), _error_on_data_dependent_ops=False)
             with fakes.quietly(), torch.set_grad_enabled(grad), _torch.any_value_allowed(fakes.mode):
-                self.graph = fakes.run(lambda: tracer(*traced), symbolic=is_symbolic(described(traced)))
+                self.graph = fakes.run(
+                    lambda: tracer(*traced), symbolic=True
+                )  # With the kernels that AOTAutograd uses.
 
     def _run(self, function: Callable[..., object], inputs: Sequence[object]) -> list[object]:
-        outputs = _torch.pytree.tree_leaves(function(*inputs))
+        with dropout_fix.as_undeclared_views():
+            outputs = _torch.pytree.tree_leaves(function(*inputs))
         if has_custom_backward(outputs):
             tensors = leaves(inputs, torch.Tensor)
             versions = list(map(_torch.version_of, tensors))
@@ -105,7 +108,8 @@ def has_custom_backward(outputs: Sequence[object]) -> bool:
 
 
 def _faults(scope: Scope) -> Iterator[tuple[Node, str]]:
-    yield from faults(aliases_of(scope), scan.suspects(scope.module).writes)
+    aliases, found = aliases_of(scope), scan.suspects(scope.module)
+    yield from faults(aliases, [*found.writes, *filter(aliases.written, found.higher_order)])
     for inner in inner_scopes(scope):
         yield from _faults(inner)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+import networkx as nx
 import torch
 from torch.fx import Node
 
@@ -12,26 +13,36 @@ from refunc._torch import OpOverload
 from refunc.aliasing.graph import AliasGraph
 from refunc.ir import overlap
 from refunc.ir.layout import Layout
+from refunc.ir.nested import leaves
+from refunc.ir.sizes import same
 from refunc.ops import effects
+from refunc.ops.effects import Kind
 
 aten = torch.ops.aten
-# Their inverses lose what lies outside the view.
-_LOSSY_VIEWS = {aten.unfold}
+# These draw one number after the other, whatever the gaps between the elements.
+_DRAWN_IN_TURN = {aten.uniform_}
+_OVERLAP = "An operand overlaps the tensor that it writes, and torch reads the old values. Pass a clone."
 # Their results depend on the strides of a storage, which torch does not keep past a write.
 _STRIDED = {aten.as_strided, aten.as_strided_, aten.as_strided_scatter, aten.as_strided_copy, aten.resize_}
 
 
 def faults(aliases: AliasGraph, writes: Sequence[Node]) -> Iterator[tuple[Node, str]]:
     """Each write of a graph of plain ops that torch would get wrong, with the reason."""
+    writing = set(writes)
     for component in aliases.components(writes):
-        own = sorted(component.intersection(writes), key=aliases.scope.position.__getitem__)
+        own = sorted(component & writing, key=aliases.scope.position.__getitem__)
         for node in own:
             op = _torch.aten_op(node.target)
-            if op is not None and not effects.signature(op).metadata:
+            if op is None or not effects.signature(op).metadata:
                 found = (_fault(aliases, node, op, target) for target in aliases.written(node))
                 yield from ((node, fault) for fault in found if fault)
-        if fault := _storage_fault(aliases, component, own):
-            yield own[0], fault
+        for view in filter(_is_undeclared_view, component - writing):
+            if write := _write_across(aliases, component, view, own):
+                yield write, "torch takes an inactive dropout, or an op such as `lift`, for a copy. Write to a clone."
+        if _lie_awkwardly([aliases.scope.inputs[node].layout for node in component if node in aliases.scope.inputs]):
+            yield own[0], "torch misplaces inputs that share a storage in this way. Pass the whole tensor."
+        if _depends_on_strides(aliases, component, own[0]):
+            yield own[0], "torch does not keep the strides that `as_strided` depends on here. Use slices instead."
 
 
 def _packet(node: Node) -> object:
@@ -39,58 +50,84 @@ def _packet(node: Node) -> object:
     return op and op.overloadpacket
 
 
-def _fault(aliases: AliasGraph, node: Node, op: OpOverload, target: Node) -> str | None:
-    layout = aliases.scope.info(target)
-    if not isinstance(layout, Layout) or layout.opaque is not None:
+def _layout(aliases: AliasGraph, node: Node) -> Layout | None:
+    info = aliases.scope.info(node)
+    return info if isinstance(info, Layout) and info.opaque is None else None
+
+
+def _fault(aliases: AliasGraph, node: Node, op: OpOverload | None, target: Node) -> str | None:
+    layout, location = _layout(aliases, target), aliases.locate(target)
+    if layout is None:
         return None
-    location = aliases.locate(target)
-    if any(_packet(view) in _LOSSY_VIEWS for view in location.views):
+    if any(_packet(view) is aten.unfold for view in location.views):
         return "torch zeroes the elements that `unfold` skips. Write to a slice instead."
-    if overlap.may_overlap_itself(layout) or any(_repeats(aliases, view) for view in location.views):
+    passed = filter(None, (_layout(aliases, each) for each in (target, *location.views)))
+    if any(map(overlap.may_overlap_itself, passed)):
         return "It writes through elements that overlap, which torch adds up. Write one part at a time."
-    if effects.is_random(op) and not layout.is_contiguous:
+    in_order = layout.is_contiguous or (_packet(node) in _DRAWN_IN_TURN and layout.dense.is_contiguous)
+    if op and effects.is_random(op) and not in_order:
         return "torch draws other numbers for a tensor with these strides. Draw into a contiguous one."
-    others = [each for each in node.all_input_nodes if isinstance(aliases.scope.info(each), Layout)]
-    if effects.signature(op).outs and _accumulates_wider(aliases, op, layout, others):
+    operands = {each: own for each in node.all_input_nodes if (own := _layout(aliases, each))}
+    accumulates = op and effects.signature(op).outs and "dtype" in effects.signature(op).names
+    if accumulates and any(own.dtype != layout.dtype for own in operands.values()):
         return "torch computes it in the dtype of the operand, not of `out`. Cast the operand first."
-    for other in others:
-        place, own = aliases.locate(other), aliases.scope.layout(other)
-        shared = other is not target and place.allocation == location.allocation and overlap.may_overlap(layout, own)
-        if shared and (other in aliases.written(node) or not layout.same_elements(own)):
-            return "An operand overlaps the tensor that it writes, and torch reads the old values. Pass a clone."
+    written = aliases.written(node)
+    in_a_list = any(isinstance(each, list | tuple) and target in each for each in node.args[:1])
+    if in_a_list and leaves(node.args, Node).count(target) > 1:
+        return _OVERLAP
+    for other, own in operands.items():
+        shares = other is not target and aliases.locate(other).allocation == location.allocation
+        if (
+            shares
+            and overlap.may_overlap(layout, own)
+            and (in_a_list or other in written or not op or not layout.same_elements(own))
+        ):
+            return _OVERLAP
     return None
 
 
-def _repeats(aliases: AliasGraph, view: Node) -> bool:
-    layout = aliases.scope.info(view)
-    return isinstance(layout, Layout) and overlap.may_overlap_itself(layout)
+def _is_undeclared_view(node: Node) -> bool:
+    op = _torch.aten_op(node.target)
+    return op is not None and op is not aten._unsafe_view.default and not _torch.declares_aliasing(op)
 
 
-def _accumulates_wider(aliases: AliasGraph, op: OpOverload, out: Layout, operands: Sequence[Node]) -> bool:
-    return "dtype" in effects.signature(op).names and any(aliases.scope.layout(n).dtype != out.dtype for n in operands)
-
-
-def _storage_fault(aliases: AliasGraph, component: set[Node], writes: Sequence[Node]) -> str | None:
+def _write_across(aliases: AliasGraph, component: set[Node], view: Node, writes: Sequence[Node]) -> Node | None:
+    """A write on one side of the view that shows on the other."""
+    if not aliases.sources(view):
+        return None
     position = aliases.scope.position
-    for node in component:
-        op = _torch.aten_op(node.target)
-        if op is not None and not _torch.declares_aliasing(op) and node not in writes:
-            for source in aliases.sources(node):
-                if _is_used_otherwise(aliases, source, node):
-                    return f"torch takes the result of {op} for a copy, though it is a view. Use `view` instead."
-    readers = {user for node in component for user in node.users if position[user] > position[writes[0]]}
-    if any(_packet(node) in _STRIDED for node in component | readers) and not _keeps_strides(aliases, component):
-        return "torch does not keep the strides that `as_strided` depends on here. Use slices instead."
+    below = {view, *nx.descendants(aliases.graph.subgraph(component), view)}
+    for near, far in ((below, component - below), (component - below, below)):
+        last_use = max((position[user] for node in far for user in node.users if user is not view), default=0)
+        if not far.isdisjoint(aliases.scope.inputs):
+            last_use = len(position)
+        for write in writes:
+            if position[view] < position[write] < last_use and not near.isdisjoint(aliases.written(write)):
+                return write
     return None
 
 
-def _is_used_otherwise(aliases: AliasGraph, source: Node, view: Node) -> bool:
-    root = aliases.locate(source).root
-    return root in aliases.scope.inputs or len(source.users) > 1 or source is not root
+def _depends_on_strides(aliases: AliasGraph, component: set[Node], first_write: Node) -> bool:
+    position = aliases.scope.position
+    readers = {user for node in component for user in node.users if position[user] > position[first_write]}
+    if not any(_packet(node) in _STRIDED for node in component | readers):
+        return False
+    for node in component:
+        layout = _layout(aliases, node)
+        if layout and not aliases.sources(node) and not (layout.is_contiguous and same(layout.offset, 0)):
+            return True
+        if (
+            layout
+            and _packet(node) not in _STRIDED
+            and effects.kind_of(node) is Kind.WRITER
+            and not layout.dense.is_contiguous
+        ):
+            return True
+    return False
 
 
-def _keeps_strides(aliases: AliasGraph, component: set[Node]) -> bool:
-    layouts = [aliases.scope.info(node) for node in component if _packet(node) not in _STRIDED]
-    roots = [aliases.scope.info(node) for node in component if not aliases.sources(node)]
-    in_order = all(each.dense.is_contiguous for each in layouts if isinstance(each, Layout))
-    return in_order and all(each.is_contiguous and each.offset == 0 for each in roots if isinstance(each, Layout))
+def _lie_awkwardly(inputs: Sequence[Layout]) -> bool:
+    """Whether several inputs share a storage that none of them starts, or in which one leaves gaps."""
+    return len(inputs) > 1 and not (
+        all(each.is_dense for each in inputs) and any(same(each.offset, 0) for each in inputs)
+    )
