@@ -25,6 +25,12 @@ _AUTOCAST_KEYS = functools.reduce(
     torch._C.DispatchKeySet(_Key.AutocastCPU),
 )
 
+_TRANSFORM_KEYS = torch._C.DispatchKeySet(_Key.FuncTorchDynamicLayerFrontMode).add(_Key.FuncTorchDynamicLayerBackMode)
+
+ENTER_INFERENCE_MODE = torch.autograd.grad_mode._enter_inference_mode
+
+EXIT_INFERENCE_MODE = torch.autograd.grad_mode._exit_inference_mode
+
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 
 ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
@@ -94,7 +100,7 @@ def below_autograd() -> contextlib.AbstractContextManager[object]:
 
 def dispatch_keys_restorer() -> Callable[[], contextlib.AbstractContextManager[object]]:
     """A factory of contexts for use inside __torch_dispatch__: today's dispatch keys, with the caller's autocast."""
-    included = torch._C._dispatch_tls_local_include_set()
+    included = torch._C._dispatch_tls_local_include_set() - _TRANSFORM_KEYS  # A mode runs below them.
     excluded = torch._C._dispatch_tls_local_exclude_set() - _AUTOCAST_KEYS
 
     def restored() -> contextlib.AbstractContextManager[object]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode, should_allow_numbers_as_tensors
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, should_allow_numbers_as_tensors
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 
@@ -62,6 +62,12 @@ def as_intermediate(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor with a history, so that it may be written though it requires a gradient."""
     with torch.enable_grad():
         return torch._C._functions.DelayedError("", 1)(tensor.requires_grad_())  # type: ignore[attr-defined]
+
+
+def carry_item(source: torch.Tensor, fake: torch.Tensor) -> None:
+    """Dynamo passes a dynamic float as a tensor whose `item` is a symbol that has an example value."""
+    if isinstance(source, FakeTensor) and isinstance(fake, FakeTensor) and source.fake_mode is fake.fake_mode:
+        fake.item_memo = source.item_memo
 
 
 def inner_tensors(value: object) -> list[object]:

@@ -34,6 +34,7 @@ def like(fakes: Fakes, examples: Sequence[object]) -> list[object]:
     def plain(tensor: torch.Tensor) -> torch.Tensor:
         allocation, layout = Placement.of(_torch.bare(tensor))
         made = storages[allocation] = fakes.tensor(layout, storages.get(allocation))
+        _torch.carry_item(tensor, made)
         return made
 
     def whole(tensor: torch.Tensor) -> torch.Tensor:

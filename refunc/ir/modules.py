@@ -26,7 +26,9 @@ def _copy_subgraphs(module: torch.nn.Module) -> None:
 
 
 def recompile_all(module: GraphModule) -> None:
-    for each in module.modules():
+    """A GraphModule recompiles its own children, but not those that lie in a plain container."""
+    containers = (each for each in module.modules() if not isinstance(each, GraphModule))
+    for each in (module, *(child for container in containers for child in container.children())):
         if isinstance(each, GraphModule):
             each.recompile()
 

@@ -21,9 +21,12 @@ import torch
 from torch.export import ExportedProgram
 
 from refunc._torch import FakeTensor
+from refunc.aliasing import scan
 from refunc.driver.compare import compare_programs
+from refunc.driver.reinplace import kept_copies, reinplace
 from refunc.driver.run import functionalize
 from refunc.errors import InputError, RefuncError, RefuncWarning, brief, op_name
+from refunc.frontends.run_decompositions import run_decompositions
 from refunc.ir.nested import leaves
 from refunc.tools.analysis import analyze
 from refunc.tools.demo import run_demo
@@ -85,7 +88,11 @@ def _parser() -> argparse.ArgumentParser:
 
     check = on_file("check", _check, "list the writes; exit 0 if there are none, 1 if there are, 2 on bad input")
     check.add_argument("--json", action="store_true", help="print JSON")
-    on_file("fix", _fix, "remove the writes, and check the result on the saved inputs", "the new .pt2 file; may be IN")
+    fix = on_file(
+        "fix", _fix, "remove the writes, and check the result on the saved inputs", "the new .pt2 file; may be IN"
+    )
+    fix.add_argument("--core-aten", action="store_true", help="also lower to Core ATen")
+    fix.add_argument("--reinplace", action="store_true", help="then write in place wherever that saves a copy")
     on_file("explain", _explain, "write one offline page that shows each region before and after", "the HTML file")
     demo = commands.add_parser("demo", help="show the problem and the fix on a small attention block")
     demo.set_defaults(run=lambda _: run_demo())
@@ -187,18 +194,28 @@ def _fix(options: argparse.Namespace) -> int:
 
 
 def _fixed(options: argparse.Namespace, program: ExportedProgram, save: Callable[[ExportedProgram], None]) -> str:
-    with _progress("removing writes"):
-        done = f"removed {counted(len(analyze(program).writes), 'write')}"
-        result = functionalize(program)
-    signature = result.graph_signature
+    with _progress("lowering" if options.core_aten else "removing writes"):
+        done = [f"removed {counted(len(analyze(program).writes), 'write')}"]
+        result = run_decompositions(program) if options.core_aten else functionalize(program)
+        done += ["lowered to Core ATen"] if options.core_aten else []
+    signature, copies = result.graph_signature, []
     written = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
+    if options.reinplace:
+        with _progress("putting writes back"):
+            copies = [
+                f"  {each.node.name}: {counted(each.bytes, 'byte')} copied: {each.reason}"
+                for each in kept_copies(result)
+            ]
+            result = reinplace(result)
+            done.append(f"put {counted(len(scan.suspects(result.graph_module).writes), 'write')} back")
     with _progress("saving"):  # First, since the check runs on the very weights.
         save(result)
-    if program.example_inputs is None or not _has_data(program):
-        return f"{done}; the file has no example inputs with data, so the result is not checked"
-    with _progress("checking against the original"):
-        compare_programs(program, result, written)
-    return f"{done}; it equals the original on the saved example inputs"
+    verdict = "the file has no example inputs with data, so the result is not checked"
+    if program.example_inputs is not None and _has_data(program):
+        with _progress("checking against the original"):
+            compare_programs(program, result, written)
+        verdict = "it equals the original on the saved example inputs"
+    return "\n".join([f"{', '.join(done)}; {verdict}", *copies])
 
 
 def _has_data(program: ExportedProgram) -> bool:

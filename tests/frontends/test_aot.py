@@ -366,3 +366,28 @@ def test_inactive_dropout_of_an_input_sees_a_later_write():
     assert_same_call(
         model, run_aot(*refunc.aot_export_module(model, args, trace_joint=False), model), args, aliasing=False
     )
+
+
+@torch.library.custom_op("refunc_tests::append_row", mutates_args={"cache"})
+def append_row(cache: torch.Tensor, row: torch.Tensor) -> None:
+    cache[0].add_(row)
+
+
+@pytest.mark.parametrize("op", [torch.ops.refunc_tests.append_row, aten.index_copy_], ids=str)
+def test_backend_keeps_the_writes_selected(op):
+    def forward(self, x):
+        append_row(self.a, x.sin().mul_(2))
+        self.b[1].index_copy_(0, torch.arange(3), x)
+        return self.a.sum() + self.b.sum()
+
+    def compiler(graph, example_inputs):
+        refunc.verify(graph, keep=[op])
+        seen.extend(ops(graph))
+        return graph
+
+    eager, model = (module(forward, {"a": torch.zeros(2, 3), "b": torch.zeros(2, 4)}) for _ in range(2))
+    torch.compiler.reset()
+    seen, fast = [], torch.compile(model, backend=refunc.backend(compiler, keep=[op]), fullgraph=True)
+    for _ in range(2):
+        assert_same_call(eager, fast, (torch.randn(3),))
+    assert {"append_row", "index_copy_", "mul_"} & set(seen) == {op.__name__}

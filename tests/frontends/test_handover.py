@@ -202,11 +202,9 @@ def test_a_write_to_a_tensor_subclass(route):
         torch.testing.assert_close(run(x), expected(x))
 
 
-@pytest.mark.parametrize(
-    "write", [lambda x: x.t_().mul_(2), lambda x: x.unsqueeze_(0)[0].add_(1)], ids=["t_", "unsqueeze_"]
-)
+@pytest.mark.parametrize("write", [lambda x: x.t_().mul_(2), lambda x: x.set_(x * 2).add_(1) * 1], ids=["t_", "set_"])
 def test_the_backend_reshapes_an_input(write):
-    assert_same_call(write, compiled(write, fullgraph=True)[0], (torch.randn(2, 3),), aliasing=False)
+    assert_same_call(write, compiled(write)[0], (torch.randn(2, 3),), aliasing=False)
 
 
 @pytest.mark.parametrize("dynamic", [None, True])

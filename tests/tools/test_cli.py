@@ -12,7 +12,7 @@ import zipfile
 import pytest
 import torch
 from cases import field, workloads
-from oracle import assert_no_writes, module
+from oracle import assert_no_writes, module, ops
 from torch.export.pt2_archive._package import load_pt2, package_pt2
 
 import refunc
@@ -250,3 +250,19 @@ def test_fix_warns_of_state_that_the_export_advanced(tmp_path, capsys):
     path = save(torch.export.export(model, (torch.ones(2),)), tmp_path / "a.pt2")
     assert run("fix", path, "-o", path) == 0
     assert "warning: the program writes to `steps`" in capsys.readouterr().err
+
+
+def cached(self, x):
+    self.cache[1] = self.linear(x)
+    return self.cache.sum()
+
+
+@pytest.mark.parametrize("flags", [["--core-aten"], ["--reinplace"], ["--core-aten", "--reinplace"]], ids=" ".join)
+def test_fix_lowers_and_puts_writes_back(tmp_path, flags, capsys):
+    model = module(cached, {"cache": torch.zeros(4, 2)}, linear=torch.nn.Linear(3, 2))
+    path = save(torch.export.export(model, (torch.ones(3),)), tmp_path / "a.pt2")
+    assert run("fix", path, "-o", path, *flags) == 0 and "equals the original" in capsys.readouterr().out
+    result = load(path)
+    assert ("linear" not in ops(result)) == ("--core-aten" in flags)
+    assert ("select_scatter" not in ops(result)) == ("--reinplace" in flags) and not result.state_dict["cache"].any()
+    refunc.compare(model, result, (torch.randn(3),))

@@ -1,0 +1,121 @@
+"""The `torch.compile` backend.
+
+AOTAutograd gets Dynamo's graph without its writes, and a table whose entries are functional.
+"""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch.fx import GraphModule
+
+from refunc import _torch
+from refunc.aliasing import scan
+from refunc.decompose.policy import Composites, Guards, Policy
+from refunc.decompose.table import Table, read_table
+from refunc.driver.reinplace import put_writes_back
+from refunc.driver.run import functionalize, run_stage
+from refunc.errors import FakeRunError, InputError, RefuncWarning, UnsupportedWriteError
+from refunc.frontends import handover, tracer_tables
+from refunc.frontends.aot_errors import failures_explained
+from refunc.frontends.early_entries import EarlyEntries
+from refunc.ir.fakes import Fakes
+from refunc.ir.modes import Mode
+from refunc.ir.scope import fake_mode_of
+from refunc.ops import effects, subgraphs
+from refunc.ops.selection import Selection, read_selection
+
+Compiler = Callable[..., object]
+
+
+def backend(compiler: Compiler, *, decompositions: Table | None = None, keep: Selection | None = None) -> Compiler:
+    """A `torch.compile` backend that hands `compiler(gm, example_inputs)` functional ATen graphs.
+
+    In training the compiler is called for the forward graph and for the backward graph. It gets the `mode`
+    and `options` of `torch.compile` if it takes them. torch's trace cannot hold a write, so those
+    that `keep` selects are put back afterwards, wherever `reinplace` would.
+    """
+    if not callable(compiler):
+        raise InputError(f"`compiler` is a function of (gm, example_inputs); got {type(compiler).__name__}")
+    read_table(decompositions)
+    kept = None if keep is None else read_selection(keep, "keep")
+    early = tracer_tables.missed_by_tracers(decompositions)
+
+    def refunc_backend(module: GraphModule, example_inputs: Sequence[object], **settings: object) -> object:
+        settings, compiling = _taken_by(compiler, settings), False
+
+        def compile_functional(graph: GraphModule, inputs: Sequence[object]) -> object:
+            nonlocal compiling
+            graph = functionalize(graph, inplace=True)
+            graph, compiling = graph if kept is None else put_writes_back(graph, kept)[0], True
+            compiled = compiler(graph, inputs, **settings)
+            compiling = False
+            return compiled
+
+        _inference_mode_as_no_grad(module)
+        module, copies_back = _for_autograd(module, example_inputs, Policy(early, Composites.SEARCHED, Guards.TRACER))
+        table = tracer_tables.for_stock_tracer(decompositions)
+        stock = _torch.aot_backend(compile_functional, table, copies_back=copies_back or kept is not None)
+        with failures_explained(passes=lambda error: compiling or _torch.is_for_dynamo(error)):
+            return stock(module, example_inputs)
+
+    return refunc_backend
+
+
+def _taken_by(compiler: Compiler, settings: Mapping[str, object]) -> dict[str, object]:
+    taken = {}
+    for name, value in settings.items():
+        try:
+            inspect.signature(compiler).bind_partial(**{name: value})
+            taken[name] = value
+        except TypeError:
+            warnings.warn(f"the compiler takes no `{name}`, so that of torch.compile is ignored", RefuncWarning, 1)
+    return taken
+
+
+def _inference_mode_as_no_grad(module: GraphModule) -> None:
+    """AOTAutograd fails on a view taken inside `inference_mode`, and leaves the thread in that mode."""
+    for each in subgraphs.all_modules(module):
+        if not each.graph.find_nodes(op="call_function", target=_torch.ENTER_INFERENCE_MODE):
+            continue
+        grad, outside = torch.is_grad_enabled(), {}
+        for node in each.graph.nodes:
+            if node.target is _torch.ENTER_INFERENCE_MODE:
+                outside[node] = grad
+                node.target, node.args = _torch.SET_GRAD_ENABLED, (not node.args[0],)
+            elif node.target is _torch.EXIT_INFERENCE_MODE:
+                node.target, node.args = _torch.SET_GRAD_ENABLED, (outside[node.args[0]],)
+            if node.target is _torch.SET_GRAD_ENABLED:
+                grad = node.args[0]
+        each.recompile()
+
+
+def _for_autograd(module: GraphModule, example_inputs: Sequence[object], policy: Policy) -> tuple[GraphModule, bool]:
+    """Dynamo's graph with its writes removed or left to torch, and whether its backward pass writes to an input."""
+    suspects = [scan.suspects(each) for each in subgraphs.all_modules(module)]
+    calls = [node for found in suspects for node in found.others]
+    writes = any(found.writes for found in suspects) or any(map(effects.looks_like_write, calls))
+    if not (policy.table or writes or effects.Kind.UNKNOWN in map(effects.kind_of, calls)):
+        return module, False
+    mode = Mode(grad=torch.is_grad_enabled())
+    for device in ("cpu", "cuda"):
+        mode = mode.with_autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
+    try:
+        return run_stage(module, None, policy, inplace=True, mode=mode).graph, False
+    except (UnsupportedWriteError, InputError) as refused:
+        module = EarlyEntries(policy.table).built_into(module)
+        examples = [
+            slot.meta.get("example_value", given)
+            for slot, given in zip(module.graph.find_nodes(op="placeholder"), example_inputs)
+        ]
+        try:
+            opened = handover.Opened(handover.interpreted(module), examples, Fakes(fake_mode_of(module)))
+        except FakeRunError as error:
+            if writes:
+                raise refused from error
+            return module, False
+        opened.check_after(refused)
+        return module, opened.backward_updates_inputs
