@@ -8,12 +8,15 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
 
+from refunc.driver.blame import entry_at_fault
 from refunc.driver.compare import compare
 from refunc.driver.loan import Loan
 from refunc.driver.workspace import Workspace, module_of, working
 from refunc.errors import InputError, MismatchError, PassError, RefuncError, brief
 
 from .base import GraphPass, Subject
+from .functional import Decompose
+from .legalize import Legalize
 
 ForeignPass = Callable[[GraphModule], object]
 
@@ -45,6 +48,7 @@ class Pipeline(GraphPass):
         current, modified = graph, False
         for number, each in enumerate(self._passes, 1):
             name = f"pass {number} of {len(self._passes)}, {getattr(each, '__name__', type(each).__name__)},"
+            before = current
             try:
                 current, changed = each(current) if isinstance(each, GraphPass) else _run_foreign(each, current)
             except Exception as error:
@@ -56,7 +60,12 @@ class Pipeline(GraphPass):
                 try:
                     compare(graph, current, self._args, self._kwargs)
                 except MismatchError as error:
-                    raise MismatchError(f"{name} changed the result: {error}") from error
+                    cause = (
+                        entry_at_fault(before, each.policy, self._args, self._kwargs)
+                        if isinstance(each, Decompose | Legalize)
+                        else ""
+                    )
+                    raise MismatchError(f"{name} changed the result: {error}{cause}") from error
         return PassResult(current, modified)
 
 

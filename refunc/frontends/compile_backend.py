@@ -26,7 +26,7 @@ from refunc.ir.fakes import Fakes
 from refunc.ir.modes import Mode
 from refunc.ir.scope import fake_mode_of
 from refunc.ops import effects, subgraphs
-from refunc.ops.selection import Selection, read_selection
+from refunc.ops.selection import Selection, Selector, read_selection
 
 Compiler = Callable[..., object]
 
@@ -50,7 +50,7 @@ def backend(compiler: Compiler, *, decompositions: Table | None = None, keep: Se
         def compile_functional(graph: GraphModule, inputs: Sequence[object]) -> object:
             nonlocal compiling
             graph = functionalize(graph, inplace=True)
-            graph, compiling = graph if kept is None else put_writes_back(graph, kept)[0], True
+            graph, compiling = graph if kept is None else _with_writes(graph, kept), True
             compiled = compiler(graph, inputs, **settings)
             compiling = False
             return compiled
@@ -63,6 +63,18 @@ def backend(compiler: Compiler, *, decompositions: Table | None = None, keep: Se
             return stock(module, example_inputs)
 
     return refunc_backend
+
+
+def _with_writes(graph: GraphModule, kept: Selector) -> GraphModule:
+    """torch writes an input back through a `copy` of its own, which would part the kept writes from that input."""
+    for write_back in scan.write_backs(graph):
+        target, copy = write_back.all_input_nodes[0], write_back.all_input_nodes[-1]
+        if copy.target is torch.ops.aten.copy.default and copy.args[0] is target and len(copy.users) == 1:
+            write_back.replace_input_with(copy, copy.all_input_nodes[-1])
+            graph.graph.erase_node(copy)
+    for slot in graph.graph.find_nodes(op="placeholder"):
+        slot.meta.pop("tensor_meta", None)  # It tells of gradients, but these graphs run below autograd.
+    return put_writes_back(graph, kept)[0]
 
 
 def _taken_by(compiler: Compiler, settings: Mapping[str, object]) -> dict[str, object]:

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 
 from refunc import _torch
 from refunc._torch import OpOverload
-from refunc.decompose.table import Table, as_write
+from refunc.decompose.table import Entry, Table, as_write
 from refunc.frontends import tracer_tables
 from refunc.ir.modules import copy_module, recompile_all
 from refunc.ir.nested import leaves, mapped
@@ -22,7 +22,7 @@ Inspector = Callable[[object, Sequence[object], Mapping[str, object]], None]
 class EarlyEntries:
     def __init__(self, table: Table) -> None:
         self.entries = {
-            op: as_write(op, entry) if effects.signature(op).written else entry
+            op: _writing(op, entry) if effects.signature(op).written else entry
             for op, entry in tracer_tables.functional_decompositions(table).items()
             if isinstance(op, OpOverload)
         }
@@ -54,6 +54,14 @@ class EarlyEntries:
                 return function(*args, **kwargs)
 
         return with_entries
+
+
+def _writing(op: OpOverload, entry: Entry) -> Entry:
+    """The entry for an op that writes. It works on a copy, since autograd may save what it reads."""
+    spec = effects.signature(op)
+    if not (spec.writes_first and any(spec.returns)) or spec.metadata:
+        return as_write(op, entry)
+    return as_write(op, lambda target, *args, **kwargs: entry(target.clone(), *args, **kwargs))
 
 
 def _may_call_an_entry(node: Node) -> bool:

@@ -58,7 +58,7 @@ def test_flex_attention_beside_a_write():
 
 
 ENTRIES = {
-    aten.linear.default: lambda x, weight, bias=None: (x @ weight.t()).mul_(1).tanh(),
+    aten.linear.default: lambda x, weight, bias=None: (x @ weight.t()).mul_(1).sin(),
     aten.relu_.default: lambda x: x.clamp(min=0).sigmoid(),
 }
 
@@ -74,7 +74,7 @@ def test_entries_still_apply_when_torch_takes_over(route):
         return (unseen(torch.vmap(torch.sin)(x)).relu_(),)
 
     x = torch.randn(3, 3, requires_grad=route == "backend")
-    expected = (x.sin() @ x.sin().t()).tanh().clamp(min=0).sigmoid()
+    expected = (x.sin() @ x.sin().t()).sin().clamp(min=0).sigmoid()
     if route == "backend":
         (actual,) = compiled(function, ENTRIES, fullgraph=True)[0](x)
         torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (actual, expected)))

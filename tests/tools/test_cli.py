@@ -259,10 +259,10 @@ def cached(self, x):
 
 @pytest.mark.parametrize("flags", [["--core-aten"], ["--reinplace"], ["--core-aten", "--reinplace"]], ids=" ".join)
 def test_fix_lowers_and_puts_writes_back(tmp_path, flags, capsys):
-    model = module(cached, {"cache": torch.zeros(4, 2)}, linear=torch.nn.Linear(3, 2))
+    model = module(cached, {"cache": torch.zeros(4, 2)}, linear=torch.nn.Linear(3, 2).requires_grad_(False))
     path = save(torch.export.export(model, (torch.ones(3),)), tmp_path / "a.pt2")
     assert run("fix", path, "-o", path, *flags) == 0 and "equals the original" in capsys.readouterr().out
     result = load(path)
     assert ("linear" not in ops(result)) == ("--core-aten" in flags)
-    assert ("select_scatter" not in ops(result)) == ("--reinplace" in flags) and not result.state_dict["cache"].any()
+    assert bool(refunc.analyze(result).writes) == ("--reinplace" in flags) and not result.state_dict["cache"].any()
     refunc.compare(model, result, (torch.randn(3),))
