@@ -88,13 +88,15 @@ def with_operand(node: Node, operand: Node) -> tuple[Argument, ...]:
 
 
 def mode_inside(node: Node, outside: Mode) -> Mode:
-    return rule_of(node).mode(node, outside)
+    rule = rule_of(node)
+    mode = outside.entering(node) if rule.autocast else outside
+    return mode if rule.grad is None else mode._replace(grad=rule.grad(node))
 
 
 def tracks_grad(scope: Scope, node: Node) -> bool:
     """Whether autograd sees what the node, or its subgraph, does."""
     rule, outside = rule_for(node.target), scope.mode_at(node)
-    return outside.grad if rule is None or rule.runs is Runs.WITH_BACKWARD else rule.mode(node, outside).grad
+    return outside.grad if rule is None or rule.grad is None or rule.runs is Runs.WITH_BACKWARD else rule.grad(node)
 
 
 def results_of(body: GraphModule) -> list[Argument]:

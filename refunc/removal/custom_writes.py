@@ -29,7 +29,7 @@ def parts(env: Environment, visit: Visit, op: OpOverload) -> dict[Node, Part]:
         return {}
     targets: dict[Storage, list[Alias]] = collections.defaultdict(list)
     for target in effects.written_nodes(visit.node, op):
-        targets[visit.targets[target].storage].append(visit.operands[target])
+        targets[visit.targets[target].storage] += leaves(visit.operands[target], Alias)
     found = {}
     for storage, written in targets.items():
         whole = storage.base.layout

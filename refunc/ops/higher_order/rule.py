@@ -10,7 +10,6 @@ from typing import NamedTuple, Protocol, TypeVar
 from torch.fx import Node
 
 from refunc.ir.draft import Draft
-from refunc.ir.modes import Mode
 from refunc.ir.value import Value
 
 _T = TypeVar("_T")
@@ -59,8 +58,11 @@ class Rule:
     # The arguments that it returns as they are, in the order of its results: none if all are new, and None if
     # that cannot be told. Without this function, its results are those of its subgraphs.
     returns: Callable[[Node], Sequence[object] | None] | None = None
-    mode: Callable[[Node, Mode], Mode] = lambda node, outside: outside  # In its subgraphs.
+    grad: Callable[[Node], bool] | None = None  # The grad mode of its subgraphs, if it sets one.
+    autocast: bool = False  # Its first arguments are those of `torch.autocast`, for its subgraph.
+    inlined: bool = False  # torch's lowering leaves no trace of it.
     wraps: int | None = None  # An op that it calls on the other arguments.
+    copies_for_op: bool = False  # It runs an op that writes on copies, and returns them.
     cache_key: int | None = None  # The name under which compilers keep its subgraph.
     to_carry: str | None = None  # The op that it becomes, if it has to carry a value and cannot.
     kernel: Kernel | None = None

@@ -8,7 +8,6 @@ import torch
 from torch.fx import Node
 
 from refunc import _torch
-from refunc.ir.modes import Mode
 from refunc.ir.nested import leaves
 from refunc.ir.sizes import known
 from refunc.ops.higher_order.kernels import LeafFunction, TritonKernel
@@ -43,17 +42,13 @@ def _once(first: int) -> Rule:
     return Rule(Runs.ONCE, shared=slice(first, None))
 
 
-def _set_grad(node: Node, outside: Mode) -> Mode:
-    return outside._replace(grad=bool(node.args[0]))
-
-
 _ALL_NEW = Rule(returns=_new)
-_FUNCTIONAL_WRAPPER = Rule(Runs.SEALED, returns=_new)
+_FUNCTIONAL_WRAPPER = Rule(Runs.SEALED, returns=_new, copies_for_op=True)
 _OPAQUE = Rule(returns=_unknown, opaque=True)
 
 RULES: dict[str, Rule] = {
     # Regions.
-    "wrap": _once(1),
+    "wrap": Rule(Runs.ONCE, shared=slice(1, None), inlined=True),
     "wrap_activation_checkpoint": _once(1),
     "tag_activation_checkpoint": _once(1),
     "invoke_quant": _once(1),
@@ -64,11 +59,9 @@ RULES: dict[str, Rule] = {
     "strict_mode": Rule(Runs.ONCE, shared=1),
     "run_const_graph": Rule(Runs.ONCE, shared=1),
     "invoke_subgraph": Rule(Runs.ONCE, shared=slice(2, None), cache_key=1),
-    "wrap_with_set_grad_enabled": Rule(Runs.ONCE, shared=slice(2, None), mode=_set_grad),
-    "wrap_with_autocast": Rule(Runs.ONCE, shared=slice(5, None), mode=lambda node, mode: mode.entering(node)),
-    "autograd_function_apply": Rule(
-        Runs.WITH_BACKWARD, shared=slice(2, None), mode=lambda node, mode: mode._replace(grad=False)
-    ),
+    "wrap_with_set_grad_enabled": Rule(Runs.ONCE, shared=slice(2, None), grad=lambda n: bool(n.args[0]), inlined=True),
+    "wrap_with_autocast": Rule(Runs.ONCE, shared=slice(5, None), autocast=True, inlined=True),
+    "autograd_function_apply": Rule(Runs.WITH_BACKWARD, shared=slice(2, None), grad=lambda node: False),
     # Branches and loops.
     "cond": Rule(Runs.ONE_BRANCH, shared=3),
     "switch": Rule(Runs.ONE_BRANCH, shared=2),
@@ -94,7 +87,7 @@ RULES: dict[str, Rule] = {
     "auto_functionalized_v2": _FUNCTIONAL_WRAPPER,
     # Kernels and delegates.
     "triton_kernel_wrapper_mutation": Rule(returns=_new, kernel=TritonKernel()),
-    "triton_kernel_wrapper_functional": _FUNCTIONAL_WRAPPER,
+    "triton_kernel_wrapper_functional": _ALL_NEW,
     "invoke_leaf_function": Rule(Runs.SEALED, returns=_as_its_fake_says, kernel=LeafFunction()),
     "inline_asm_elementwise": _ALL_NEW,
     "executorch_call_delegate": _ALL_NEW,
