@@ -18,7 +18,8 @@ from refunc.aliasing.graph import AliasGraph
 from refunc.aliasing.links import picked
 from refunc.aliasing.liveness import Liveness
 from refunc.aliasing.subgraph_links import inner_scope
-from refunc.ir.scope import Scope
+from refunc.ir.scope import Scope, is_input
+from refunc.ir.sizes import same_shape
 from refunc.ops import subgraphs
 from refunc.ops.higher_order.rule import Rule, Runs
 from refunc.reinplacing import wrappers
@@ -100,6 +101,8 @@ def find_goals(aliases: AliasGraph, write_backs: Sequence[WriteBack]) -> Goals:
         else:
             goals.unreached.append(write_back)
     goals.updates.update(node for node, _ in goals.leads)
+    for node in list(goals.updates):
+        goals.updates.update(ideal.temporaries(ideal.updates[node]))
     for node, update in reversed(ideal.updates.items()):
         if update.is_scatter:
             goals.updates.update([node], (_maker(ideal.scope, each) for each in ideal.feeders(update, followed)))
@@ -176,6 +179,20 @@ class _Ideal:
 
         for source in self._placed(scatter):
             yield from self.chain(source, followed, is_base)
+
+    def temporaries(self, update: Update) -> Iterator[Node]:
+        """The steps that compute an operand as large as the state, each from the one before alone."""
+        if update.call is None or not update.call.written:
+            return
+        size = self.scope.layout(update.call.written[0].base).size
+        for step in update.call.operands:
+            while step in self.updates and step in self.targets and self.updates[step].call and len(step.users) == 1:
+                before = self.targets[step].base
+                is_own = len(before.users) == 1 and not is_input(self.root(before)) and before is self.root(before)
+                if not is_own or not same_shape(self.scope.layout(step).size, size):
+                    break
+                yield step
+                step = before
 
     def restores_strides(self, node: Node) -> bool:
         """Whether a clone gives the result of an update the strides that, in place, it would have had."""

@@ -1,0 +1,129 @@
+"""What a call costs once the writes are back, beside the re-inplacers of torch.fx and Inductor.
+
+Each cell is ms per call / peak MiB. Times are medians of CPU time, of calls taken in turn on one thread.
+"""
+
+import importlib.util
+import statistics
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import torch
+from torch._inductor.fx_passes.reinplace import reinplace_inplaceable_ops
+from torch._inductor.fx_utils import FakeTensorUpdater
+from torch._inductor.virtualized import V
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.passes.reinplace import reinplace as fx_reinplace
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from cases.stateful import WORKLOADS, allocated
+
+import refunc
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def heading(*cells):
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def milliseconds(calls, rounds):
+    def once(call):
+        start = time.process_time()
+        call()
+        return (time.process_time() - start) * 1e3
+
+    with torch.no_grad():
+        times = [[once(call) for call in calls] for _ in range(2 + 3 * rounds)]
+    return [statistics.median(column) for column in zip(*times[2:])]
+
+
+def flat_graph(build):
+    """A GraphModule that takes its state as arguments, which is what the two other tools work on."""
+    model, args = build()
+    state = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+    def call(*flat):
+        return torch.func.functional_call(model, dict(zip(state, flat)), flat[len(state) :])
+
+    flat = (*state.values(), *args)
+    return make_fx(call, tracing_mode="fake")(*flat), flat
+
+
+def by_fx(graph, args):
+    return fx_reinplace(graph, *args)
+
+
+def by_inductor(graph, args):
+    with V.set_fake_mode(graph.graph.find_nodes(op="placeholder")[0].meta["val"].fake_mode):
+        reinplace_inplaceable_ops(FakeTensorUpdater(graph), graph.graph)
+    graph.recompile()
+    return graph
+
+
+def in_eager(rounds, names):
+    heading(
+        "workload", "mutating", "functional", "`reinplace`", "`torch.fx`", "Inductor's pass", "`reinplace` / mutating"
+    )
+    for name in names:
+        graph, args = flat_graph(WORKLOADS[name])
+        tools = (lambda graph, args: graph, lambda graph, args: refunc.reinplace(graph), by_fx, by_inductor)
+        graphs = [graph, *(tool(refunc.functionalize(graph), args) for tool in tools)]
+        calls = [lambda each=each, args=args: each(*args) for each in graphs]
+        # Apart, since freeing a copy of the state slows down whichever call comes next.
+        mutating, back = milliseconds(calls[0:3:2], 3 * rounds)
+        functional, fx, inductor = milliseconds([calls[1], *calls[3:]], rounds)
+        times = mutating, functional, back, fx, inductor
+        cells = (f"{ms:.3g} / {allocated(call).peak / 2**20:.3g}" for ms, call in zip(times, calls))
+        row(name, *cells, f"{back / mutating:.2f}")
+
+
+def compiled(rounds, names=WORKLOADS):
+    heading("workload, compiled by Inductor", "mutating", "after refunc and `reinplace`", "ratio")
+    for name in names:
+        torch.compiler.reset()
+        build = WORKLOADS[name]
+        args = build()[1]
+        programs = torch.export.export(build()[0], args), refunc.reinplace(refunc.export(build()[0], args))
+        calls = [lambda run=torch.compile(each.module()), args=args: run(*args) for each in programs]
+        times = milliseconds(calls, 3 * rounds)
+        cells = (f"{ms:.3g} / {allocated(call).peak / 2**20:.3g}" for ms, call in zip(times, calls))
+        row(name, *cells, f"{times[1] / times[0]:.2f}")
+
+
+def in_executorch(rounds, names=("cache_only", "cache_only_stacked", "kv_index_put", "stacked_index_put")):
+    from executorch.exir import ExecutorchBackendConfig, to_edge
+    from executorch.runtime import Runtime
+
+    def loaded(name, passes):
+        model, args = WORKLOADS[name]()
+        program = to_edge(refunc.export(model, args)).to_executorch(ExecutorchBackendConfig(passes=passes))
+        file = Runtime.get().load_program(program.buffer)
+        method = file.load_method("forward")
+        planned = sum(program.executorch_program.execution_plan[0].non_const_buffer_sizes)
+        return (lambda keep_alive=file: method.execute(args)), planned / 2**20
+
+    heading("workload, in ExecuTorch (planned MiB)", "default", "`Reinplace.for_executorch()`", "speed-up")
+    for name in names:
+        calls, planned = zip(*(loaded(name, each) for each in ([], [refunc.passes.Reinplace.for_executorch()])))
+        times = milliseconds(calls, rounds)
+        row(name, *(f"{ms:.3g} / {size:.0f}" for ms, size in zip(times, planned)), f"{times[0] / times[1]:.1f}x")
+
+
+def reinplacing(rounds):
+    in_eager(rounds, WORKLOADS)
+    if importlib.util.find_spec("executorch"):
+        in_executorch(rounds)
+
+
+if __name__ == "__main__":  # Inductor needs a C++ compiler and some minutes, so it is not a part of `make bench`.
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    compiled(5, sys.argv[1:] or WORKLOADS)
