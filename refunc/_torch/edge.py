@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from torch._export.verifier import Verifier
 from torch._ops import HigherOrderOperator
 from torch.fx import Node
 
@@ -19,3 +20,11 @@ def edge_op(namespace: str, name: str, overload: str = "default") -> Callable[..
     from executorch.exir.dialects._ops import ops
 
     return getattr(getattr(getattr(ops.edge, namespace), name), overload)
+
+
+def lenient_edge_verifier() -> type[Verifier]:
+    """The edge dialect's verifier, but it lets writes through."""
+    from executorch.exir import EdgeCompileConfig
+    from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
+
+    return EXIREdgeDialectVerifier(EdgeCompileConfig(_check_ir_validity=False), class_only=True)

@@ -7,6 +7,7 @@ functional and decomposed in turn.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Sequence
 
 from refunc.decompose.apply import decompose
@@ -38,19 +39,18 @@ class Engine:
         renamed = expand(self.builder, scope, copies_back=isinstance(exit, CopyBack))
         watched = [(renamed or {}).get(name, name) for name in watched]
         keep = None if isinstance(exit, Discarded) else self.policy.keep
-        report = remove_writes(scope.renewed(), exit, watched, keep)
-        renamed = composed(renamed, report.renamed)
-        if self.policy.inlined is not None:
-            renamed = composed(renamed, inline_regions(scope.renewed(), self.policy.inlined))
-        return Report(
-            composed(renamed, decompose(self.builder, scope.renewed(), loose_outputs=loose_outputs)), report.returned
-        )
+        scope = _after(scope, renamed)
+        report = remove_writes(scope, exit, watched, keep)
+        scope = _after(scope, report.renamed)
+        inlined = None if self.policy.inlined is None else inline_regions(scope, self.policy.inlined)
+        decomposed = decompose(self.builder, _after(scope, inlined), loose_outputs=loose_outputs)
+        return Report(functools.reduce(composed, (report.renamed, inlined, decomposed), renamed), report.returned)
 
     def apply_table(self, scope: Scope) -> Renamed:
         """Only decompose, for a table whose entries return new tensors. Writes stay as they are."""
         with self._assuming(scope):
             opened = expand(self.builder, scope, writes=False)
-            return composed(opened, decompose(self.builder, scope.renewed()))
+            return composed(opened, decompose(self.builder, _after(scope, opened)))
 
     def expand(self, scope: Scope) -> Renamed:
         """Only the first step: afterwards every write is one plain op."""
@@ -65,3 +65,8 @@ class Engine:
             expand(self.builder, scope)
         else:
             self._run(scope, Discarded(), loose_outputs=finish is Finish.FUNCTIONAL)
+
+
+def _after(scope: Scope, edit: Renamed) -> Scope:
+    """What is known of a graph holds until it is edited."""
+    return scope if edit is None else scope.renewed()

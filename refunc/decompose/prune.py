@@ -31,9 +31,9 @@ def must_stay(node: Node) -> bool:
     if op := _torch.aten_op(node.target):
         return must_run(op, node.args, node.kwargs) or node.is_impure()
     if subgraphs.name_of(node):
-        inner = (each for body in subgraphs.flow_of(node).bodies for each in subgraphs.body_of(body).graph.nodes)
-        calls = (each for each in inner if each.op == "call_function")
-        return node.meta.get("val") is None or node.is_impure() or any(map(must_stay, calls))
+        bodies = list(map(subgraphs.body_of, subgraphs.flow_of(node).bodies))
+        calls = (each for body in bodies for each in body.graph.nodes if each.op == "call_function")
+        return node.is_impure() or (any(map(must_stay, calls)) if bodies else node.meta.get("val") is None)
     return node.op != "get_attr" and node.is_impure()
 
 

@@ -150,14 +150,15 @@ def _mark_empty_results(module: GraphModule) -> None:
             node.meta["val"] = None
 
 
-def _verifiers(given: list[Any], module: GraphModule, functional: bool) -> list[Any]:
+def _verifiers(
+    given: list[type[_torch.Verifier]], module: GraphModule, functional: bool
+) -> list[type[_torch.Verifier]]:
     modules = list(subgraphs.all_modules(module))
     if any(scan.suspects(each).writes for each in modules):  # They are kept, or a later pass is to remove them.
-        return [_torch.TrainingIRVerifier]
-    if not functional or any(
-        map(_has_unread_effect, modules)
-    ):  # Outside the training dialect, `.module()` would drop it.
-        return given
+        is_edge = any(_torch.is_edge_call(node) for each in modules for node in each.graph.nodes)
+        return [_torch.lenient_edge_verifier() if is_edge else _torch.TrainingIRVerifier]
+    if not functional or any(map(_has_unread_effect, modules)):
+        return given  # Outside the training dialect, `.module()` would drop such a call.
     return [_torch.Verifier if each is _torch.TrainingIRVerifier else each for each in given]
 
 

@@ -51,6 +51,11 @@ class Analysis:
             rows.append((each.write.name, _ops(each.form), _ops(each.scatters), copies or "-"))
         return _table(rows) if self.regions else "no writes"
 
+    def copies(self) -> str:
+        """A table of the copies that `reinplace` would leave, each with its bytes and its reason."""
+        rows = [(each.node.name, f"{each.bytes:,}", each.reason) for each in findings.kept(*self._subject)]
+        return _table([("copy", "bytes", "why it stays"), *rows]) if rows else "no copy stays"
+
     def _repr_html_(self, title: str = "") -> str:
         return report_body(self.writes, self.regions, *self._subject, title)
 

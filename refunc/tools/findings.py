@@ -17,6 +17,8 @@ from refunc.aliasing.regions import Region, aliases_of, find_regions, inner_scop
 from refunc.decompose.engine import Engine
 from refunc.decompose.policy import Composites, Guards, Policy
 from refunc.decompose.table import Table, read_table
+from refunc.driver.reinplace import KeptCopy, kept_copies
+from refunc.driver.run import is_plainly_functional, run_stage
 from refunc.driver.workspace import Workspace, module_of, working
 from refunc.errors import SourceLine, op_name, source_line
 from refunc.ir.commit import REASON
@@ -171,6 +173,13 @@ def brought_by(table: Table, graph: Subject, example_inputs: object) -> tuple[Wr
         if ORIGINAL in node.meta
         for write in writes
     )
+
+
+def kept(graph: Subject, example_inputs: object) -> list[KeptCopy]:
+    """The copies that `reinplace` would leave, once the graph's writes have been removed."""
+    if is_plainly_functional(graph):
+        return kept_copies(graph, example_inputs)
+    return kept_copies(run_stage(graph, example_inputs, Policy()).graph)
 
 
 @dataclass(frozen=True)

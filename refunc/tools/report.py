@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 from collections.abc import Iterator, Sequence
 from html import escape
 from importlib import resources
 
 from refunc.aliasing.regions import Region
+from refunc.driver.reinplace import KeptCopy
 from refunc.errors import RefuncError, op_name, source_line
-from refunc.tools.findings import ORIGINAL, Change, Subject, Write, by_cause, changes, counted
+from refunc.tools.findings import ORIGINAL, Change, Subject, Write, by_cause, changes, counted, kept
 from refunc.tools.svg import drawing
 
 _ROLES = {"write": "write", "new": "new node", "copy": "added copy", "kept": "kept node", "reader": "reader"}
@@ -50,7 +52,16 @@ def report_body(
         )
         parts += [_section(group, opened=index < 12) for index, group in enumerate(groups.values())]
     parts += _entries(brought)
+    with contextlib.suppress(RefuncError):  # A refusal is shown above, and a graph with no values has no bytes.
+        parts += _copies_left(kept(graph, example_inputs))
     return f'<div class="refunc-report"><style>{style}</style>{"".join(parts)}</div>'
+
+
+def _copies_left(copies: Sequence[KeptCopy]) -> Iterator[str]:
+    if copies:
+        rows = ((escape(each.node.name), counted(each.bytes, "byte"), escape(each.reason)) for each in copies)
+        items = "".join(f"<li><code>{name}</code>, {size}: {reason}</li>" for name, size, reason in rows)
+        yield f"<h2>Copies that reinplace leaves</h2><ul>{items}</ul>"
 
 
 def _entries(brought: Sequence[Write]) -> Iterator[str]:
