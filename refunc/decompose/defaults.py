@@ -22,6 +22,8 @@ def like_torch(op: OpOverload, *, whole_table: bool, triton_ops: bool) -> list[E
 
     It always opens the composite ops that may alias or write. With `whole_table` it applies its default table.
     """
+    if op is aten.lift_fresh_copy.default:
+        return [_OWN[op]]
     entry = _torch.triton_body(op) if triton_ops and _torch.opens_into_triton_kernels(op) else None
     if entry is None and not effects.signature(op).written:  # Writes are removed before torch's entries apply.
         if _torch.can_decompose(op) and not _torch.is_preservable(op):
@@ -86,6 +88,7 @@ _OWN: dict[OpOverload, Entry] = {
     aten.as_strided_scatter.default: _as_strided_scatter,
     aten.copy.default: _copy,
     aten.diagonal_scatter.default: _diagonal_scatter,
+    aten.lift_fresh_copy.default: aten.clone.default,
     aten.slice_scatter.default: _slice_scatter,
     torch.ops.prims.broadcast_in_dim.default: _broadcast_in_dim,
     torch.ops.prims.convert_element_type.default: lambda tensor, dtype: aten._to_copy(tensor, dtype=dtype),
