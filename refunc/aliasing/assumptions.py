@@ -125,7 +125,7 @@ def _squeezed_sizes(scope: Scope, storages: Sequence[Storage]) -> Iterator[tuple
     """A `squeeze` of a dynamic size changes the rank of what follows it, and most steps are made for one rank."""
     squeezes = [node for op in view_rules.SQUEEZES for node in scope.graph.find_nodes(op="call_function", target=op)]
     written = [storage for storage in storages if storage.writes] if squeezes else []
-    ranked = {storage.owner for storage in written if storage.ranked_by_example}
+    ranked = {storage.owner for storage in written if storage.shaped_by_example}
     before = {storage.owner for storage in written if storage.stepped}
     for node in reversed(scope.position) if before else ():
         if node in before and view_or_copy.stem_of(node) not in _FIXED_RANK:

@@ -5,7 +5,7 @@ Vertices are fx nodes. An edge's `kind` is one of
   write   the second node writes to the first
   read    the second node only reads the first
   shares  two inputs lie in one storage
-An edge's `links` say how each result shares; a vertex's `siblings` are the results that share with each other.
+An edge's `links` say how each result shares.
 The graph grows outward from the nodes asked about, so its size does not depend on the rest of the program.
 """
 
@@ -15,12 +15,12 @@ import collections
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import networkx as nx
 from torch.fx import Node
 
-from refunc.aliasing.links import Link, Sharing, Sibling, Slot, Unknown, View, picked
+from refunc.aliasing.links import NOTHING_SHARED, Link, Sharing, Sibling, Slot, Unknown, View, picked
 from refunc.ir.layout import Info, Layout
 from refunc.ir.scope import Placement, Scope
 from refunc.ops import effects
@@ -45,12 +45,30 @@ class Location:
         return Placement(self.allocation, reached or fallback)
 
 
+Edges: TypeAlias = Mapping[Node, Mapping[str, Any]]  # By the node at the other end.
+_NO_EDGES: Edges = {}
+
+
+class _Graph(nx.DiGraph):
+    """Gives a vertex's edges without the views that networkx wraps them in, which cost more than the look-up."""
+
+    _pred: Mapping[Node, Edges]
+    _succ: Mapping[Node, Edges]
+
+    def edges_into(self, node: Node) -> Edges:
+        return self._pred.get(node, _NO_EDGES)
+
+    def edges_from(self, node: Node) -> Edges:
+        return self._succ[node]
+
+
 class AliasGraph:
     """Get one with `aliases_of`. `describe` tells what one call does."""
 
     def __init__(self, scope: Scope, describe: Callable[[AliasGraph, Node], Sharing]) -> None:
         self.scope, self.describe = scope, describe
-        self.graph: nx.DiGraph[Node] = nx.DiGraph()
+        self.graph = _Graph()
+        self._siblings: dict[Node, dict[Slot, Link]] = {}  # Results that share only with each other.
         self._described: set[Node] = set()
         self._explored: set[Node] = set()
         self._allocations: dict[Node, frozenset[Hashable]] = {}
@@ -66,13 +84,13 @@ class AliasGraph:
     def links(self, node: Node) -> dict[Slot, Link]:
         """The link of each result that has one. A `getitem` has none: ask for that of the result that it picks."""
         found = {slot: link for _, edge in self._edges_into(node) for slot, link in edge.get("links", {}).items()}
-        return found | self.graph.nodes[node].get("siblings", {}) if node in self.graph else found
+        return found | self._siblings[node] if node in self._siblings else found
 
     def link(self, node: Node, slot: Slot) -> Link | None:
         for _, edge in self._edges_into(node):
             if link := edge.get("links", {}).get(slot) or edge.get("links", {}).get(None):
                 return link
-        return self.graph.nodes[node].get("siblings", {}).get(slot) if node in self.graph else None
+        return self._siblings.get(node, {}).get(slot)
 
     def locate(self, node: Node) -> Location:
         """Follow a tensor's views up to the node that owns its storage."""
@@ -109,7 +127,7 @@ class AliasGraph:
         pending, seen = [node], {node}
         for each in pending:
             self._explore(each)
-            for user, edge in list(self.graph.succ[each].items()):
+            for user, edge in list(self.graph.edges_from(each).items()):
                 if edge["kind"] != "shares":
                     yield user
                 if "links" in edge and user not in seen:
@@ -122,61 +140,64 @@ class AliasGraph:
 
     def components(self, nodes: Iterable[Node]) -> list[set[Node]]:
         """The sets of nodes that share storage with these, or write to it. Their readers join the graph too."""
-        joined: nx.Graph[Node] = nx.Graph()
-        pending = list(dict.fromkeys(nodes))
-        seen, edges = set(pending), []
-        for node in pending:
-            self._explore(node)
-            for neighbours in (self.graph.pred[node], self.graph.succ[node]):
-                for other in neighbours:
-                    if neighbours[other]["kind"] != "read":
-                        edges.append((node, other))
-                        if other not in seen:
-                            seen.add(other)
-                            pending.append(other)
-        joined.add_nodes_from(pending)
-        joined.add_edges_from(edges)
-        return list(nx.connected_components(joined))
+        found: list[set[Node]] = []
+        seen: set[Node] = set()
+        for start in nodes:
+            if start in seen:
+                continue
+            seen.add(start)
+            component = [start]
+            for node in component:  # The graph grows on the way, so networkx cannot do this search.
+                self._explore(node)
+                for edges in (self.graph.edges_into(node), self.graph.edges_from(node)):
+                    joined = [other for other in edges if other not in seen and edges[other]["kind"] != "read"]
+                    seen.update(joined)
+                    component += joined
+            found.append(set(component))
+        return found
 
     def _result(self, node: Node) -> tuple[Node, Slot]:
         results, index = picked(self.scope, node) or (node, None)
         return results, index % len(self.scope.parts(results)) if isinstance(index, int) else None
 
     def _edges_into(self, node: Node) -> Iterable[tuple[Node, Mapping[str, Any]]]:
-        self._describe(node)
-        return self.graph.pred[node].items() if node in self.graph else ()
+        if node not in self._described:
+            self._describe(node)
+        return self.graph.edges_into(node).items()
 
     def _describe(self, node: Node) -> None:
         """Add the edges by which the node shares with its arguments, or writes to them."""
-        if node in self._described:
-            return
         sharing = self.describe(self, node)
         self._described.add(node)
+        if sharing is NOTHING_SHARED:
+            return
         links: dict[Node, dict[Slot, Link]] = {source: {} for source in sharing.adopted}
         if pick := picked(self.scope, node):
             links[pick[0]] = {}
         for slot, link in sharing.links.items():
             if isinstance(link, Sibling):
-                self.graph.add_node(node)
-                self.graph.nodes[node].setdefault("siblings", {})[slot] = link
+                self._siblings.setdefault(node, {})[slot] = link
             else:
                 for source in (link.source,) if isinstance(link, View) else link.sources:
                     links.setdefault(source, {})[slot] = link
-        for target in sharing.written:
-            self.graph.add_edge(target, node, kind="write")
-        for source, own in links.items():
-            self.graph.add_edge(source, node, kind="write" if source in sharing.written else "view", links=own)
+        written = dict.fromkeys(sharing.written)
+        for source in written | links:
+            own = {"links": links[source]} if source in links else {}
+            self.graph.add_edge(source, node, kind="write" if source in written else "view", **own)
 
     def _explore(self, node: Node) -> None:
         """Add every edge of the node."""
         if node in self._explored:
             return
         self._explored.add(node)
-        self._describe(node)
-        self.graph.add_node(node)
+        for each in (node, *node.users):
+            if each not in self._described:
+                self._describe(each)
+        if node not in self.graph:
+            self.graph.add_node(node)
+        known = self.graph.edges_from(node)
         for user in node.users:
-            self._describe(user)
-            if not self.graph.has_edge(node, user):
+            if user not in known:
                 self.graph.add_edge(node, user, kind="read")
         if node in self.scope.inputs:
             for other in self._inputs_by_allocation.pop(self.scope.inputs[node].allocation, ()):

@@ -77,8 +77,8 @@ def of_call(scope: Scope, node: Node) -> Sharing:
     return Sharing(by_slot(_links(scope, node, op)), written, adopted)
 
 
-def by_slot(found: Link | Sequence[Link | None] | None) -> dict[Slot, Link]:
-    if isinstance(found, Sequence):
+def by_slot(found: Link | list[Link | None] | None) -> dict[Slot, Link]:
+    if isinstance(found, list):
         return {index: link for index, link in enumerate(found) if link is not None}
     return {} if found is None else {None: found}
 
@@ -105,7 +105,7 @@ def _never_aliases(op: OpOverload) -> bool:
     return op.namespace == "aten" and not (annotated or op in view_rules.RULES or _torch.is_composite(op))
 
 
-def _links(scope: Scope, node: Node, op: OpOverload | None) -> Link | Sequence[Link | None] | None:
+def _links(scope: Scope, node: Node, op: OpOverload | None) -> Link | list[Link | None] | None:
     if op is not None and effects.signature(op).written:
         return _write_links(node, op)
     if (op is not None and _never_aliases(op)) or ("val" not in node.meta and not node.users):
@@ -116,7 +116,7 @@ def _links(scope: Scope, node: Node, op: OpOverload | None) -> Link | Sequence[L
         return None
     if op in view_rules.RULES and node.args:
         every = _steps_by_rule(op, scope.infos(node.args), scope.infos(node.kwargs), scope.info(node))
-        views = [View(node.all_input_nodes[0], steps) for steps in every]
+        views: list[Link | None] = [View(node.all_input_nodes[0], steps) for steps in every]
         return views[0] if isinstance(scope.info(node), Layout) else views
     arguments = tuple(each for each in node.all_input_nodes if leaves(scope.info(each), Layout))
     if op is not None and effects.signature(op).hides_view:
@@ -165,10 +165,10 @@ def _values_share(node: Node, arguments: tuple[Node, ...]) -> bool:
     return any(share_storage(result, each.meta.get("val")) for result in results for each in arguments)
 
 
-def _write_links(node: Node, op: OpOverload) -> Link | Sequence[Link | None] | None:
+def _write_links(node: Node, op: OpOverload) -> Link | list[Link | None] | None:
     named = effects.by_name(op, node.args, node.kwargs)
     returned = (named.get(name or "") for name in effects.signature(op).returns)
-    results = [View(each, same_object=True) if isinstance(each, Node) else None for each in returned]
+    results: list[Link | None] = [View(each, same_object=True) if isinstance(each, Node) else None for each in returned]
     return results[0] if len(results) == 1 else results or None
 
 
@@ -180,7 +180,7 @@ def _steps_by_rule(
     return [tuple(leaves(each, Step)) for each in ([steps] if isinstance(result, Layout) else steps)]
 
 
-def _recorded_links(scope: Scope, node: Node, arguments: tuple[Node, ...]) -> Link | Sequence[Link | None] | None:
+def _recorded_links(scope: Scope, node: Node, arguments: tuple[Node, ...]) -> Link | list[Link | None] | None:
     recording = record.inspect(scope, node)
     filled = dict(zip(recording.inputs, record.variable_sources(scope, node)))
     owners = collections.Counter(value.owner for value in leaves(recording.result, Value))

@@ -40,7 +40,7 @@ class Alias:
     source: Alias | None = None
     depth: int = 0  # How many plain steps in a row lead to it.
     absolute: bool = False  # That node counts from the start of the storage.
-    unranked: bool = False  # The path holds a `Squeeze`.
+    inexact: bool = False  # At size 1 it has another shape than its layout says, as after a `Squeeze`.
     repeats: bool = False  # The path holds a step that cannot be undone.
     detached: Alias | None = None  # The last detach on the path.
 
@@ -76,7 +76,7 @@ class Storage:
     viewed: bool = False
     by_address: bool = False  # Some alias is given by its place in memory, so the roots' strides matter.
     stepped: bool = False  # Some alias is a step away that needs a fixed rank.
-    ranked_by_example: bool = False  # And it is a view of an unranked one.
+    shaped_by_example: bool = False  # And it is a view of an inexact one.
     doubt: str | None = None  # Why it may have aliases that the plan does not know.
 
     @property
@@ -204,14 +204,14 @@ class Storages:
 
 def _stepped(parent: Alias, step: Step | None, layout: Layout) -> Alias:
     alias = Alias(parent.storage, layout, parent, step, repeats=parent.repeats, detached=parent.detached)
-    alias.unranked = parent.unranked or type(step) is Squeeze
+    alias.inexact = parent.inexact or (step is not None and step.changes_at_size_one(parent.layout))
     if step is None:
         alias.depth = parent.depth
     elif type(step) is Detach:
         alias.detached = alias
     elif type(step) not in (Squeeze, Verbatim):
         from_the_end = type(step) is Select and step.dim < 0
-        alias.storage.ranked_by_example |= parent.unranked and not (isinstance(step, Reinterpret) or from_the_end)
+        alias.storage.shaped_by_example |= parent.inexact and not (isinstance(step, Reinterpret) or from_the_end)
         alias.depth = parent.depth + 1 if type(step) in _PLAIN else 0
         alias.repeats |= not step.invertible
         alias.storage.stepped = True

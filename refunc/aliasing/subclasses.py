@@ -17,18 +17,21 @@ _REMEDY = "Use refunc.export or refunc.backend, which first take it apart into p
 
 def check(scope: Scope, regions: Sequence[Region]) -> None:
     """Refuse a write to a subclass, from one, or to a tensor inside one."""
-    given = [each for node in scope.inputs if _torch.is_subclass(each := _value(scope, node))]
-    inside = set().union(*map(_torch.inner_storages, given))
+    subclasses = {node: value for node in scope.position if _torch.is_subclass(value := _value(scope, node))}
+    if not subclasses:
+        return
+    inside = set().union(*map(_torch.inner_storages, subclasses.values()))
     for region in regions:
         arguments = (each for write in region.writes for each in write.all_input_nodes)
-        for node in (*region.nodes, *arguments):
-            value = _value(scope, node)
-            if _torch.is_subclass(value) and not value.is_nested and not _is_plainly_sharded(scope, region):
-                reason = f"It involves `{node}`, a {type(value).__name__}, whose class decides what a write does."
-                raise refusal(region.writes[0], f"{reason} {_REMEDY}")
+        involved = [
+            node for node in (*region.nodes, *arguments) if node in subclasses and not subclasses[node].is_nested
+        ]
+        if involved and not _is_plainly_sharded(scope, region):
+            kind = type(subclasses[involved[0]]).__name__
+            reason = f"It involves `{involved[0]}`, a {kind}, whose class decides what a write does."
+            raise refusal(region.writes[0], f"{reason} {_REMEDY}")
         for node in region.nodes:
-            value = _value(scope, node)
-            if given and torch.is_tensor(value) and _lies_in(scope, node, value, inside):
+            if torch.is_tensor(value := _value(scope, node)) and Placement.of(value).allocation in inside:
                 raise refusal(
                     region.writes[0], f"It writes to `{node}`, which lies inside a tensor subclass. {_REMEDY}"
                 )
@@ -36,11 +39,6 @@ def check(scope: Scope, regions: Sequence[Region]) -> None:
 
 def _value(scope: Scope, node: Node) -> object:
     return scope.attribute(node) if node.op == "get_attr" else node.meta.get("example_value", node.meta.get("val"))
-
-
-def _lies_in(scope: Scope, node: Node, value: torch.Tensor, inside: set[int]) -> bool:
-    wrappers = [each for source in node.all_input_nodes if _torch.is_subclass(each := _value(scope, source))]
-    return Placement.of(value).allocation in inside.union(*map(_torch.inner_storages, wrappers))
 
 
 def _is_plainly_sharded(scope: Scope, region: Region) -> bool:

@@ -26,6 +26,7 @@ _MOST_SYMBOLS = 4
 
 
 def stem_of(node: Node) -> str:
+    """The name of the op or method, without its overload."""
     return effects.called_name(node).partition(".")[0] if node.op in ("call_function", "call_method") else ""
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -35,6 +36,7 @@ def _can_relay(op: OpOverload) -> bool:
     return op.namespace not in ("aten", "prims") and bool(spec.written) and all(spec.returns) and not spec.metadata
 
 
+@functools.cache
 def takes_parts(op: OpOverload) -> bool:
     return torch.Tag.out not in op.tags and not effects.signature(op).hidden and can_wrap(op)
 

@@ -20,7 +20,7 @@ from refunc.ir import emit
 from refunc.ir.draft import Draft
 from refunc.ir.layout import Layout, key_of
 from refunc.ir.scope import Scope
-from refunc.ir.sizes import Int, known, same
+from refunc.ir.sizes import Int, known, may_be_one, same
 from refunc.ir.value import Argument, Target, Value
 
 aten = torch.ops.aten
@@ -47,6 +47,10 @@ class Step:
     def bounds(self) -> Bounds | None:
         """The range of one dimension that it fills, if that is fixed and has no gaps."""
         return None
+
+    def changes_at_size_one(self, parent: Layout) -> bool:
+        """Whether the view has another shape than was traced, if a dynamic size of its parent is 1."""
+        return False
 
     def shifted(self, by: int) -> Step:
         """For a step with bounds: the same view, of a parent that starts `by` later."""
@@ -96,7 +100,11 @@ class Select(Step):
     dim: int
     index: Int
 
-    @cached_property
+    @property
+    def key(self) -> Hashable:
+        return self.dim, self.index if type(self.index) is int else key_of(self.index)
+
+    @property
     def bounds(self) -> Bounds | None:
         return Bounds(self.dim, self.index, self.index + 1) if type(self.index) is int and self.index >= 0 else None
 
@@ -130,6 +138,9 @@ class Slice(Step):
         if type(self.start) is int and type(self.end) is int and 0 <= self.start < self.end and same(self.step, 1):
             return Bounds(self.dim, self.start, self.end)
         return None
+
+    def changes_at_size_one(self, parent: Layout) -> bool:
+        return type(self.length) is int and self.length > 1 and may_be_one(parent.size[self.dim])
 
     def shifted(self, by: int) -> Slice:
         return Slice(self.dim, self.start - by, self.end - by, 1, self.length)
@@ -191,6 +202,9 @@ class Squeeze(Reshape):
 
     dims: tuple[int, ...]
 
+    def changes_at_size_one(self, parent: Layout) -> bool:
+        return True
+
     def apply(self, draft: Draft, parent: Value) -> Value:
         return draft.infer(aten.squeeze.dims, parent, list(self.dims))
 
@@ -200,7 +214,7 @@ class Squeeze(Reshape):
 
 @dataclass(frozen=True, eq=False)
 class Verbatim(Step):
-    """A view of a tensor whose rank is not fixed. It is taken by the graph's own call, and undone by numbering."""
+    """A view of a tensor whose traced shape fails at size 1: taken by the graph's own call, and undone by numbering."""
 
     node: Node
     index: int | None  # Which of the call's results.

@@ -57,10 +57,12 @@ class Cell:
 
     def _near(self, step: Step) -> range | None:
         """The positions of the ranges that the view overlaps, or None if it cannot be compared with them."""
-        if not self.ranges or step.bounds is None or step.bounds.dim != self.ranges[0][0].dim:
+        if not self.ranges or (bounds := step.bounds) is None or bounds.dim != self.ranges[0][0].dim:
             return None
-        first = bisect.bisect_right(self.ranges, step.bounds.start, key=lambda entry: entry[0].end)
-        return range(first, bisect.bisect_left(self.ranges, step.bounds.end, key=lambda entry: entry[0].start))
+        if bounds.start >= self.ranges[-1][0].end:  # Most runs of writes go forward.
+            return range(0)
+        first = bisect.bisect_right(self.ranges, bounds.start, key=lambda entry: entry[0].end)
+        return range(first, bisect.bisect_left(self.ranges, bounds.end, key=lambda entry: entry[0].start))
 
     def forget_within(self, step: Step) -> None:
         """Drop the edits that an overwrite of this view makes pointless."""

@@ -111,7 +111,7 @@ def make_plan(scope: Scope, regions: Sequence[Region]) -> Plan | None:
             continue
         planner = planner_of.get(node)
         operands = {
-            each: _binding(planner_of[each].held[each]) for each in aliases.graph.pred[node] if each in planner_of
+            each: _binding(planner_of[each].held[each]) for each in aliases.graph.edges_into(node) if each in planner_of
         }
         if planner is None:
             plan.visits.append(Visit(node, operands))
@@ -235,8 +235,8 @@ class _Planner:
         source = self._tensor(link.source)
         if link.same_object and node in self.writes:
             return source
-        unranked = source.alias.unranked
-        steps = _for_any_rank(self.scope, node, index, source.alias.layout, link.steps) if unranked else link.steps
+        inexact = source.alias.inexact
+        steps = _for_any_shape(self.scope, node, index, source.alias.layout, link.steps) if inexact else link.steps
         alias = self._extended(source.alias, steps)
         alias.node, alias.index = node, index
         alias.source = source.alias if movable else None
@@ -337,8 +337,8 @@ class _Planner:
             self._move(visit, target, moved)
 
 
-def _for_any_rank(scope: Scope, node: Node, index: Slot, source: Layout, steps: Sequence[Step]) -> Sequence[Step]:
-    """The steps of a view, in a form that holds whatever a `squeeze` above it drops, if there is one."""
+def _for_any_shape(scope: Scope, node: Node, index: Slot, source: Layout, steps: Sequence[Step]) -> Sequence[Step]:
+    """The steps of a view, in a form that does not rest on the traced shape of its argument."""
     if steps and isinstance(last := steps[-1], Select) and view_or_copy.stem_of(node) in ("real", "imag"):
         return (*steps[:-1], Select(-1, last.index))
     result = follow(scope, source, steps)

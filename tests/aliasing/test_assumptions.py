@@ -123,6 +123,17 @@ def test_squeeze_of_a_dynamic_size(rows, view):
     assert_same_call(program, result.module(), (torch.randn(rows, 3),))
 
 
+def test_view_of_a_slice_that_clamps_at_size_one():
+    def program(x):
+        y = x * 1
+        y[:2].reshape(-1, 2).t().cumsum_(0)
+        return y
+
+    result = lowered(program, torch.randn(8, 4), shapes=({0: Dim.AUTO},)).module()
+    for rows in (1, 3):
+        assert_same_call(program, result, (torch.randn(rows, 4),))
+
+
 def test_aliased_inputs_are_the_same_part_at_every_size():
     def program(x, left):
         left.add_(1)
