@@ -24,9 +24,14 @@ class GraphPass(PassBase):
             edited, modified = self(bare_graph.module_for(graph))
             if modified:
                 uninterrupted(lambda: bare_graph.write_into(graph, edited))
-            return PassResult(graph, modified)
+            return pass_result(graph, modified)
         warn_of_early_writes(graph)
         return super().__call__(graph)  # type: ignore[arg-type, return-value]
+
+
+def pass_result(graph: Subject | Graph, modified: bool) -> PassResult:
+    """torch's class is annotated for modules alone."""
+    return PassResult._make((graph, modified))
 
 
 def on_copy(graph: Subject, edit: Callable[[Workspace], Renamed]) -> PassResult:
@@ -34,4 +39,4 @@ def on_copy(graph: Subject, edit: Callable[[Workspace], Renamed]) -> PassResult:
     with working():
         space = Workspace(graph)
         renamed = edit(space)
-        return PassResult(graph, False) if renamed is None else PassResult(space.result(renamed=renamed), True)
+        return pass_result(graph, False) if renamed is None else pass_result(space.result(renamed=renamed), True)

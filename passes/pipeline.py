@@ -14,7 +14,7 @@ from refunc.driver.loan import Loan
 from refunc.driver.workspace import Workspace, module_of, working
 from refunc.errors import InputError, MismatchError, PassError, RefuncError, brief
 
-from .base import GraphPass, Subject
+from .base import GraphPass, Subject, pass_result
 from .functional import Decompose
 from .legalize import Legalize
 
@@ -66,7 +66,7 @@ class Pipeline(GraphPass):
                         else ""
                     )
                     raise MismatchError(f"{name} changed the result: {error}{cause}") from error
-        return PassResult(current, modified)
+        return pass_result(current, modified)
 
 
 def _run_foreign(function: ForeignPass, graph: Subject) -> PassResult:
@@ -79,7 +79,7 @@ def _run_foreign(function: ForeignPass, graph: Subject) -> PassResult:
     if not isinstance(result, GraphModule):
         raise InputError(f"it returned {type(result).__name__}, not a PassResult, a GraphModule or None")
     if not (loan.settle(result) or declared):
-        return PassResult(graph, False)
+        return pass_result(graph, False)
     space.adopt(result)
     with working():
-        return PassResult((space.with_values() if isinstance(graph, ExportedProgram) else space).result(), True)
+        return pass_result((space.with_values() if isinstance(graph, ExportedProgram) else space).result(), True)

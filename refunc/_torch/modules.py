@@ -64,7 +64,7 @@ def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_untouched_copy(copy: torch.Tensor, original: torch.Tensor) -> bool:
-    return torch._C._is_cow_tensor(copy) or torch.equal(copy, original)
+    return torch._C._is_cow_tensor(copy) or torch.equal(copy, original)  # type: ignore[attr-defined]
 
 
 def holds_plain_data(tensor: torch.Tensor) -> bool:

@@ -38,7 +38,7 @@ class _Tolerance(NamedTuple):
 
 class _Run(NamedTuple):
     outputs: list[object]
-    inputs: dict[str, object]
+    inputs: Mapping[str, object]
     state: dict[str, torch.Tensor]
 
 

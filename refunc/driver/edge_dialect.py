@@ -35,7 +35,7 @@ def is_edge(module: GraphModule) -> bool:
 def restore_dialect(scope: Scope) -> Renamed:
     """Turn ATen ops, which the dialect rejects, into edge ops."""
     defaults = read_table(torch.export.default_decompositions())
-    table = {op: entry for op, entry in defaults.items() if torch.Tag.core not in op.tags}
+    table = {op: entry for op, entry in defaults.items() if isinstance(op, _torch.OpOverload) and torch.Tag.core not in op.tags}
     uses_dim_order = _uses_dim_order(scope.module)
     renamed = Engine(Policy(table, Composites.OPENED, only=_is_aten)).apply_table(scope)
     for node in filter(_is_aten, _nodes(scope.module)):

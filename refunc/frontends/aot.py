@@ -51,7 +51,8 @@ def aot_export_module(
     args = tuple(args)
     early = tracer_tables.missed_by_tracers(decompositions, pre_dispatch=pre_dispatch)
     policy = Policy(early, Composites.KEPT if pre_dispatch else Composites.SEARCHED)
-    changes, prepared = StateChanges(mod), None
+    changes = StateChanges(mod)
+    prepared: torch.nn.Module | None = None
     with left_as_it_was(mod), failures_explained():
         if isinstance(mod, GraphModule) and not kwargs and _traced_for(mod, args, dynamic_shapes):
             mode = Mode(grad=trace_joint or (pre_dispatch and torch.is_grad_enabled()))

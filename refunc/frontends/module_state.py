@@ -52,7 +52,8 @@ class Watch(TorchFunctionMode):
         if function == _torch.GET_DATA:  # The tracers lose track of its result.
             function = torch.Tensor.detach
         elif function == _torch.SET_DATA:
-            return _check_data_assignment(*given)
+            _check_data_assignment(*given)
+            return None
         elif function is torch.fused_moving_avg_obs_fake_quant:
             _check_observer(given, args, kwargs or {})
         result = function(*args, **(kwargs or {}))
