@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import torch
 from torch.fx import Graph, GraphModule
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.nn.utils._named_member_accessor import NamedMemberAccessor
 
 from .tensors import has_data
@@ -75,3 +76,8 @@ def holds_plain_data(tensor: torch.Tensor) -> bool:
 
 def is_numbered_constant(name: str) -> bool:
     return name.rpartition(".")[2].startswith(("_tensor_constant", "lifted_tensor_", "_constant_"))
+
+
+def recompiles_its_children(module: torch.nn.Module) -> bool:
+    """Dynamo's lazy modules do so only once they are called, which an interpreter never does."""
+    return isinstance(module, GraphModule) and not isinstance(module, _LazyGraphModule)

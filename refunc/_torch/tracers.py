@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, should_allow_numbers_as_tensors
-from torch.fx import GraphModule
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 
 if TYPE_CHECKING:  # Importing AOTAutograd takes seconds.
     from torch._functorch._aot_autograd.schemas import GraphSignature as GraphSignature
+
+Boxed = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 
 COPIES_FOR_INACTIVE_DROPOUT = torch.__version__ < "2.14"
 GET_DATA = vars(torch._C.TensorBase)["data"].__get__
@@ -107,20 +108,20 @@ def stock_aot_export_module() -> Callable[..., tuple[Any, GraphSignature]]:
     return aot_export_module
 
 
+def boxed(compiled: object) -> Boxed:
+    """The function as AOTAutograd calls it: with one list of its arguments."""
+    from torch._functorch.aot_autograd import make_boxed_func
+
+    if not callable(compiled):
+        raise TypeError(f"the compiler returned {type(compiled).__name__}, not a function")
+    return compiled if getattr(compiled, "_boxed_call", False) else make_boxed_func(compiled)
+
+
 def aot_backend(
-    compiler: Callable[[GraphModule, Sequence[object]], Any],
-    decompositions: Mapping[Any, Callable[..., object]],
-    *,
-    copies_back: bool,
+    compiler: Callable[..., object], decompositions: Mapping[Any, Callable[..., object]], *, copies_back: bool
 ) -> Callable[..., object]:
     """With `copies_back` the graphs update their inputs. Otherwise torch does, after the forward pass only."""
     from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch.aot_autograd import make_boxed_func
 
-    def boxed(module: GraphModule, inputs: Sequence[object]) -> object:
-        compiled = compiler(module, inputs)
-        return compiled if getattr(compiled, "_boxed_call", False) else make_boxed_func(compiled)
-
-    return aot_autograd(
-        fw_compiler=boxed, decompositions=dict(decompositions), keep_inference_input_mutations=copies_back
-    )
+    table = dict(decompositions)
+    return aot_autograd(fw_compiler=compiler, decompositions=table, keep_inference_input_mutations=copies_back)

@@ -49,11 +49,12 @@ def backend(compiler: Compiler, *, decompositions: Table | None = None, keep: Se
 
         def compile_functional(graph: GraphModule, inputs: Sequence[object]) -> object:
             nonlocal compiling
+            rebound = _return_rebound_inputs(graph)
             graph = functionalize(graph, inplace=True)
             graph, compiling = graph if kept is None else _with_writes(graph, kept), True
-            compiled = compiler(graph, inputs, **settings)
+            compiled = _torch.boxed(compiler(graph, inputs, **settings))
             compiling = False
-            return compiled
+            return _rebinding(compiled, rebound) if rebound else compiled
 
         _inference_mode_as_no_grad(module)
         module, copies_back = _for_autograd(module, example_inputs, Policy(early, Composites.SEARCHED, Guards.TRACER))
@@ -63,6 +64,30 @@ def backend(compiler: Compiler, *, decompositions: Table | None = None, keep: Se
             return stock(module, example_inputs)
 
     return refunc_backend
+
+
+def _return_rebound_inputs(graph: GraphModule) -> list[int]:
+    """Turn each `set_` of an input into one more output. Returns the positions of those inputs."""
+    slots, output = graph.graph.find_nodes(op="placeholder"), graph.graph.output_node()
+    rebound = []
+    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.set_.source_Tensor):
+        if node.args[0] in slots and not node.users:
+            rebound.append(slots.index(node.args[0]))
+            output.args = ((*subgraphs.results_of(graph), node.args[1]),)
+            graph.graph.erase_node(node)
+            graph.recompile()
+    return rebound
+
+
+def _rebinding(compiled: _torch.Boxed, rebound: Sequence[int]) -> _torch.Boxed:
+    def run(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        results = compiled(list(inputs))
+        with torch.no_grad():
+            for position, value in zip(rebound, results[-len(rebound) :]):
+                torch.ops.aten.set_.source_Tensor(inputs[position], value)
+        return results[: -len(rebound)]
+
+    return _torch.boxed(run)
 
 
 def _with_writes(graph: GraphModule, kept: Selector) -> GraphModule:
@@ -106,7 +131,7 @@ def _inference_mode_as_no_grad(module: GraphModule) -> None:
 
 
 def _for_autograd(module: GraphModule, example_inputs: Sequence[object], policy: Policy) -> tuple[GraphModule, bool]:
-    """Dynamo's graph with its writes removed or left to torch, and whether its backward pass writes to an input."""
+    """Dynamo's graph with its writes removed or left to torch, and whether the graphs must update their inputs."""
     suspects = [scan.suspects(each) for each in subgraphs.all_modules(module)]
     calls = [node for found in suspects for node in found.others]
     writes = any(found.writes for found in suspects) or any(map(effects.looks_like_write, calls))
@@ -130,4 +155,4 @@ def _for_autograd(module: GraphModule, example_inputs: Sequence[object], policy:
                 raise refused from error
             return module, False
         opened.check_after(refused)
-        return module, opened.backward_updates_inputs
+        return module, opened.backward_updates_inputs or opened.rebinds_inputs

@@ -76,6 +76,14 @@ class Opened:
             self.backward_updates_inputs = versions != list(map(_torch.version_of, tensors))
         return [part for each in outputs for part in _torch.inner_tensors(each)]
 
+    @property
+    def rebinds_inputs(self) -> bool:
+        """Whether it gives an input another storage, as `x.data = value` does."""
+        nodes = self.graph.graph.find_nodes(op="call_function", target=torch.ops.aten.set_.source_Tensor)
+        with _torch.isolated():
+            aliases = aliases_of(Scope(self.graph, self.fakes))
+            return any(aliases.locate(node.all_input_nodes[0]).root.op == "placeholder" for node in nodes)
+
     def fault(self) -> tuple[Node, str] | None:
         """The first write that torch would get wrong, and how."""
         with _torch.isolated():

@@ -26,8 +26,8 @@ def _copy_subgraphs(module: torch.nn.Module) -> None:
 
 
 def recompile_all(module: GraphModule) -> None:
-    """A GraphModule recompiles its own children, but not those that lie in a plain container."""
-    containers = (each for each in module.modules() if not isinstance(each, GraphModule))
+    """Each graph once, though most GraphModules recompile their own children."""
+    containers = (each for each in module.modules() if not _torch.recompiles_its_children(each))
     for each in (module, *(child for container in containers for child in container.children())):
         if isinstance(each, GraphModule):
             each.recompile()

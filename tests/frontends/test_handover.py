@@ -244,3 +244,22 @@ def test_an_error_of_the_compiler_stays_its_own():
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed) as caught:
         torch.compile(lambda x: x.sin(), backend=refunc.backend(compiler))(torch.ones(2))
     assert type(caught.value.inner_exception) is NotImplementedError
+
+
+def test_the_backend_gives_a_buffer_another_storage():
+    def forward(self, x):
+        self.last.data = self.last + x
+        return self.last * 2
+
+    eager, model = (module(forward, {"last": torch.ones(3)}) for _ in range(2))
+    fast = compiled(model, fullgraph=True)[0]
+    for _ in range(2):
+        assert_same_call(eager, fast, (torch.randn(3),))
+    torch.testing.assert_close(model.last, eager.last)
+
+
+def test_the_backend_writes_to_the_result_of_a_loop():
+    def function(x):
+        return torch.while_loop(lambda i, y: i < 2, lambda i, y: (i + 1, y + 1), (torch.tensor(0), x.sin()))[1].add_(1)
+
+    assert_same_call(function, compiled(function, fullgraph=True)[0], (torch.randn(3),))
