@@ -19,10 +19,12 @@ test-backends:
 	$(BIN)/python -c "import executorch.runtime, onnxruntime, onnxscript"
 	$(BIN)/pytest -q -n auto --maxprocesses 4 tests/end_to_end/test_backends.py tests/end_to_end/test_docs.py $(ARGS)
 
-lint: $(VENV)/with-lint
+lint: $(VENV)/with-lint $(VENV)/with-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/pytest -q tests/test_structure.py
 
 bench: $(VENV)/with-test
 	$(BIN)/python tests/benchmarks/bench.py $(ARGS)

@@ -10,6 +10,7 @@ import dataclasses
 import torch
 from hypothesis import strategies as st
 from oracle import aten, copies
+from torch._higher_order_ops import while_loop
 
 VIEWS, WRITES, READS, MOVES = {}, {}, {}, {}
 # These bake sizes into the program, so they cannot run at a second size.
@@ -90,40 +91,67 @@ WRITES.update(
 BINARY = {"add_tensor", "mul_", "copy_", "out", "foreach"}
 
 
+def bumped(t, part):
+    t = t.clone(memory_format=torch.contiguous_format)
+    t[..., part % 2 :: 2].add_(part)
+    return t
+
+
+# Steps that only `programs(also=...)` gives. These take the program's index, which it reads from a tensor.
+AT_INDEX = {
+    "row_at": lambda t, a, index: t.select(dim(t, a), index),
+    "from_index": lambda t, a, index: aten.slice(t, dim(t, a), index, None),
+    "window_at": lambda t, a, index: t.narrow(dim(t, a), index, 2),
+}
+CONTROL_FLOW = {
+    "branch": lambda t, a, index: torch.cond(index > 0, lambda u: bumped(u, a), lambda u: bumped(u, a + 1), (t,)),
+    "loop": lambda t, a, index: while_loop(
+        lambda turn, u: turn < index, lambda turn, u: (turn + 1, bumped(u, a)), (torch.tensor(0), bumped(t, 0))
+    )[1],
+}
+MOST_INDEX = 2
+
+
 @dataclasses.dataclass
 class Program:
     layouts: list
     steps: list
     outputs: list
+    dtype: torch.dtype = torch.float32
+    index: object = 1
 
     def inputs(self, grow=0):
         generator = torch.Generator().manual_seed(grow)
         made = []
+
+        def randn(shape):
+            return (torch.randn(shape, generator=generator) * (1 if self.dtype.is_floating_point else 5)).to(self.dtype)
+
         for shape, form in self.layouts:
             shape = (shape[0] + grow, *shape[1:])
             if form == "permuted":
-                made.append(torch.randn(shape[::-1], generator=generator).permute(*range(len(shape))[::-1]))
+                made.append(randn(shape[::-1]).permute(*range(len(shape))[::-1]))
             elif form == "offset":
-                made.append(torch.randn((shape[0] + 1, *shape[1:]), generator=generator)[1:])
+                made.append(randn((shape[0] + 1, *shape[1:]))[1:])
             elif form == "gaps":
-                made.append(torch.randn((*shape[:-1], shape[-1] * 2), generator=generator)[..., ::2])
+                made.append(randn((*shape[:-1], shape[-1] * 2))[..., ::2])
             elif form == "alias" and made:
                 made.append(made[0][1:])
             else:
-                made.append(torch.randn(shape, generator=generator))
+                made.append(randn(shape))
         return tuple(made)
 
     def __call__(self, *inputs):
         pool = start(inputs)
         for step in self.steps:
-            apply(step, pool)
+            apply(step, pool, self.index)
         return tuple(pool[-1 - index % len(pool)] for index in self.outputs)
 
     def rehearsed(self, *runs, prepare=copies):
         """The program without the steps that eager rejects, or leaves undefined, on any of these inputs."""
         kept = []
         for step in self.steps:
-            if all(is_defined(kept, step, prepare(inputs)) for inputs in runs):
+            if all(is_defined(kept, step, prepare(inputs), self.index) for inputs in runs):
                 kept.append(step)
         return dataclasses.replace(self, steps=kept)
 
@@ -136,11 +164,13 @@ def pick(pool, n):
     return pool[-1 - n % len(pool)]
 
 
-def apply(step, pool):
+def apply(step, pool, index):
     name, which, a, b, c = step
     target = pick(pool, which)
     if name in WRITES:
         WRITES[name](target, pick(pool, a), b)
+    elif name in AT_INDEX or name in CONTROL_FLOW:
+        pool.append({**AT_INDEX, **CONTROL_FLOW}[name](target, a, index))
     elif name in MOVES:
         MOVES[name](target, a, b, c)
     else:
@@ -156,10 +186,10 @@ def shares(t, u):
     return t.untyped_storage()._cdata == u.untyped_storage()._cdata
 
 
-def is_defined(earlier, step, inputs):
+def is_defined(earlier, step, inputs, index):
     pool = start(inputs)
     for each in earlier:
-        apply(each, pool)
+        apply(each, pool, index)
     name, which, a = step[:3]
     target, operand = pick(pool, which), pick(pool, a)
     if name in WRITES:
@@ -175,7 +205,7 @@ def is_defined(earlier, step, inputs):
     if name == "resize_" and (target.numel() < 2 or not target.is_contiguous()):
         return False
     try:
-        apply(step, pool)
+        apply(step, pool, index)
     except (RuntimeError, IndexError, ZeroDivisionError):
         return False
     if name in ("as_strided", "resize_"):
@@ -186,15 +216,20 @@ def is_defined(earlier, step, inputs):
     return pool[-1].numel() > 0 and pool[-1].dim() < 6
 
 
-def programs(without=(), forms=("contiguous", "permuted", "offset", "gaps", "alias")):
+def programs(without=(), forms=("contiguous", "permuted", "offset", "gaps", "alias"), also=(), dtypes=(torch.float32,)):
     def names(table):
         return st.sampled_from([name for name in table if name not in without])
 
     name = st.one_of(*map(names, (VIEWS, VIEWS, WRITES, WRITES, READS)), names({**VIEWS, **MOVES}))
+    name = st.one_of(name, name, st.sampled_from(list(also))) if also else name
     number = st.integers(0, 11)
     step = st.tuples(name, st.integers(0, 5), number, number, number)
     layout = st.tuples(st.sampled_from([(4, 4), (4, 6), (6,), (4, 2, 3), (5, 4)]), st.sampled_from(forms))
     outputs = st.lists(number, min_size=1, max_size=4)
     return st.builds(
-        Program, st.lists(layout, min_size=1, max_size=2), st.lists(step, min_size=5, max_size=16), outputs
+        Program,
+        st.lists(layout, min_size=1, max_size=2),
+        st.lists(step, min_size=5, max_size=16),
+        outputs,
+        st.sampled_from(dtypes),
     )
