@@ -72,3 +72,11 @@ def is_tensor_function(function: object) -> bool:
 def only_checks_inputs(module: object) -> bool:
     """Whether it is the module with which `ExportedProgram.module()` checks its inputs."""
     return type(module).__name__ == "GuardsFn"
+
+
+def has_own_derivative(op: OpOverload) -> bool:
+    """For an op that writes. `torch.library.custom_op` gives each one an autograd kernel, but no formula."""
+    from torch._library.custom_ops import OPDEFS
+
+    keys = ("Autograd", "AutogradCPU", "AutogradCUDA", "CompositeImplicitAutograd")
+    return op.name() not in OPDEFS and any(has_kernel(op, key) for key in keys)

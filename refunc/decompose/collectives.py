@@ -63,9 +63,13 @@ class _Call:
         return found
 
     def run(self, op: OpOverload, tensor: Value, *args: Argument) -> Value:
-        packed = emit.restride(self.draft, tensor, tensor.layout.contiguous)
+        packed = emit.restride(self.draft, self.unseen(tensor), tensor.layout.contiguous)
         started = self.draft.infer(op, packed, *args, self.group)
         return self.draft.call(functional.wait_tensor.default, (started,), {}, started.info) if self.waits else started
+
+    def unseen(self, tensor: Value) -> Value:
+        """Autograd does not see a collective that writes, but would differentiate the functional one."""
+        return emit.detach(self.draft, tensor) if self.draft.scope.grad_inputs else tensor
 
     def flat(self, tensor: Value) -> Value:
         return emit.reshape(self.draft, tensor, [tensor.layout.numel])
@@ -190,7 +194,7 @@ def _respelled(draft: Draft, node: Node, op: OpOverload, stand_ins: dict[Node, V
             if not call.waits:
                 draft.replaced[node] = shaped
                 return {node: shaped}
-            draft.call(aten.copy_.default, (target, shaped), {}, target.info, target).live = True
+            draft.call(aten.copy_.default, (call.unseen(target), shaped), {}, target.info, target).live = True
     except FakeRunError as error:
         raise Unsupported(f"Its functional form fails on fake tensors ({error}). {_REMEDY}") from error
     draft.spare.update(
@@ -219,7 +223,9 @@ def _results(draft: Draft, node: Node, result: Argument) -> Iterator[tuple[Node,
 def _is_only_awaited(scope: Scope, node: Node, op: OpOverload) -> bool:
     """Whether the graph sees the tensor only through its own wait, so that the transfer can overlap other work."""
     target = node.args[0]
-    if op.namespace == "c10d" or not isinstance(target, Node) or effects.signature(op).outs or len(target.users) > 1:
+    if op.namespace == "c10d" or effects.signature(op).outs or scope.grad_inputs:
+        return False
+    if not isinstance(target, Node) or len(target.users) > 1:
         return False
     place = aliases_of(scope).locate(target)
     is_private = place.root is target and not is_input(target) and not aliases_of(scope).links(target)

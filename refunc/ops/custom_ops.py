@@ -9,6 +9,7 @@ import torch
 
 from refunc import _torch
 from refunc._torch import OpOverload
+from refunc.errors import Unsupported
 from refunc.ir import emit
 from refunc.ir.draft import Draft
 from refunc.ir.layout import Layout
@@ -64,6 +65,12 @@ def with_fixed_strides(draft: Draft, value: Value, layout: Layout) -> Value:
 
 def by_wrapping(draft: Draft, op: OpOverload, named: Named) -> Form:
     spec = effects.signature(op)
+    values = leaves(named, Value) + [each.whole for each in leaves(named, Part)]
+    differentiated = draft.scope.modes.after(draft.now).grad and any(each.grad for each in values)
+    if differentiated and not effects.writes_unseen_by_autograd(op):
+        raise Unsupported(
+            f"Its functional form would lose the derivative of {op}. Give a decomposition for it in the table."
+        )
     shared = [name for name, value in named.items() if name in spec.written or leaves(value, Part)]
     if _torch.auto_functionalizer(op) is None or not set(shared) <= set(spec.written):
         new = iter(by_wrapping(draft, relay.RELAY, relay.relayed(op, named, shared)).written["written"])

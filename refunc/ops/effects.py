@@ -179,6 +179,12 @@ def may_return_view(scope: Scope, node: Node, op: OpOverload) -> bool:
     return not (is_new and len(source.users) == 1)
 
 
+@functools.cache
+def writes_unseen_by_autograd(op: OpOverload) -> bool:
+    """Gradients pass such a write as if it had not happened."""
+    return op.namespace not in ("aten", "prims") and bool(signature(op).written) and not _torch.has_own_derivative(op)
+
+
 def is_collective(op: OpOverload) -> bool:
     return op.namespace in ("c10d", "_c10d_functional", "c10d_functional")
 

@@ -95,6 +95,8 @@ def mode_inside(node: Node, outside: Mode) -> Mode:
 
 def tracks_grad(scope: Scope, node: Node) -> bool:
     """Whether autograd sees what the node, or its subgraph, does."""
+    if (op := _torch.aten_op(node.target)) and effects.writes_unseen_by_autograd(op):
+        return False
     rule, outside = rule_for(node.target), scope.mode_at(node)
     return outside.grad if rule is None or rule.grad is None or rule.runs is Runs.WITH_BACKWARD else rule.grad(node)
 

@@ -39,7 +39,7 @@ def parts(env: Environment, visit: Visit, op: OpOverload) -> dict[Node, Part]:
             if isinstance(alias := visit.operands.get(each), Alias) and alias.storage is storage
             if any(_goes_with(op, alias, target, alias in written) for target in written)
         ]
-        if len(sharing) > 1 or (sharing and _is_plain_view(env, sharing[0][1])):
+        if len(sharing) > 1 or (sharing and _is_fixed_view(sharing[0][1])):
             value = custom_ops.with_fixed_strides(env.draft, env.contents(storage).read(storage.base), whole)
             for each, alias in sharing:
                 view = alias.layout
@@ -58,9 +58,6 @@ def _goes_with(op: OpOverload, alias: Alias, target: Alias, is_written: bool) ->
     return possible and (alias is target or overlap.may_overlap(alias.layout, target.layout))
 
 
-def _is_plain_view(env: Environment, alias: Alias) -> bool:
-    view = alias.layout
-    if view.same_elements(alias.storage.base.layout) or depends_on_data(view.offset):
-        return False  # A run-time index may be negative, which only `select` and `slice` understand.
-    # No gradient passes the wrapper, and the rest of the whole must keep its own.
-    return not env.draft.needs_grad or not env.contents(alias.storage).read(alias.storage.base).grad
+def _is_fixed_view(alias: Alias) -> bool:
+    """A run-time index may be negative, which only `select` and `slice` understand."""
+    return not (alias.layout.same_elements(alias.storage.base.layout) or depends_on_data(alias.layout.offset))

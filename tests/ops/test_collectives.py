@@ -92,3 +92,18 @@ def test_collective_with_no_functional_form_is_refused():
         return x
 
     assert_refused(trace(step, torch.ones(4)), "no functional form of this collective")
+
+
+@pytest.mark.filterwarnings("ignore:.*autograd kernel was not registered")
+@pytest.mark.parametrize(
+    "collective", [lambda y, x: dist.all_reduce(y), lambda y, x: dist.all_gather([y[0], y[1]], x * 3)]
+)
+def test_gradient_passes_a_collective_as_in_eager(collective):
+    def step(x):
+        y = torch.stack([x * 2, x * 5])
+        collective(y, x)
+        return y.sin().sum()
+
+    x = torch.randn(4, requires_grad=True)
+    result = refunc.functionalize(trace(step, x))
+    torch.testing.assert_close(*(torch.autograd.grad(run(x), x) for run in (result, step)))

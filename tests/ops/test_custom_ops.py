@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from oracle import assert_no_writes, assert_same_call, check, check_export, module, ops, trace
+from oracle import assert_no_writes, assert_refused, assert_same_call, check, check_export, module, ops, trace
 from torch._dynamo.decorators import leaf_function
 
 import refunc
@@ -82,15 +82,25 @@ def test_writes_to_rows_chain_on_the_whole_tensor():
         assert_same_call(step, result, (other,))
 
 
-def test_rows_that_are_not_written_keep_their_gradient():
+@pytest.mark.parametrize("parts", [lambda y: (y, y), lambda y: (y[0], y[2]), lambda y: (y.detach()[1], y[:, 0])])
+def test_gradient_passes_a_custom_write_as_in_eager(parts):
     def step(x):
         y = x * 2
-        shift_then_scale(y[0].detach(), y[1].detach())
-        return y[2:].sum()
+        shift_then_scale(*parts(y))
+        return (y.sin() + x).sum()
 
-    x = torch.randn(4, 3, requires_grad=True)
-    program = refunc.run_decompositions(torch.export.export(module(lambda self, x: step(x)), (x,)), {})
-    torch.testing.assert_close(*(torch.autograd.grad(run(x), x) for run in (program.module(), step)))
+    torch.compiler.reset()
+    x, compiled = torch.randn(4, 3, requires_grad=True), torch.compile(step, backend=refunc.backend(lambda g, _: g))
+    torch.testing.assert_close(*(torch.autograd.grad(run(x), x) for run in (compiled, step)))
+
+
+def test_custom_write_with_a_derivative_is_refused_where_a_gradient_flows():
+    library.define("scale_(Tensor(a!) x) -> ()")
+    for key in ("Autograd", "CPU", "Meta"):
+        library.impl("scale_", torch.library.fallthrough_kernel if key == "Autograd" else lambda x: None, key)
+    model = module(lambda self, x: torch.ops.refunc_tests.scale_(y := x * 2) or y)
+    assert_no_writes(refunc.functionalize(torch.export.export(model, (torch.ones(2),))))
+    assert_refused(torch.export.export(model, (torch.ones(2, requires_grad=True),)), "lose the derivative")
 
 
 def test_leaf_function_that_writes_a_row():
