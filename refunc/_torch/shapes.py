@@ -28,7 +28,8 @@ def guards_rolled_back(shape_env: ShapeEnv, *, forget: Collection[sympy.Basic] =
     The body does not see the guards in `forget`, and may change the ranges and replacements that came of them.
     """
     saved = {name: copy.copy(getattr(shape_env, name)) for name in ("guards", "axioms", "replacements", "divisible")}
-    ranges = dict(shape_env.var_to_range)
+    ranges, promised = dict(shape_env.var_to_range), len(runtime_checks(shape_env))
+    saved["deferred_runtime_asserts"] = {key: list(each) for key, each in shape_env.deferred_runtime_asserts.items()}
     if forget:
         shape_env.guards = [guard for guard in shape_env.guards if guard.expr not in forget]
         for guard in forget:
@@ -42,10 +43,17 @@ def guards_rolled_back(shape_env: ShapeEnv, *, forget: Collection[sympy.Basic] =
         yield added
     finally:
         added += [guard.expr for guard in shape_env.guards[count:]]
-        if added or forget:
+        if added or forget or promised < len(runtime_checks(shape_env)):
+            # What is known of the body's own symbols has to last, as the graph may now hold them.
+            saved["replacements"] |= {old: new for old, new in shape_env.replacements.items() if old not in ranges}
             vars(shape_env).update(saved)
             shape_env.var_to_range.update(ranges)
             _clear_caches(shape_env)
+
+
+def runtime_checks(shape_env: ShapeEnv | None) -> list[sympy.Basic]:
+    """What `torch._check` has promised of sizes that depend on the data."""
+    return [each.expr for group in shape_env.deferred_runtime_asserts.values() for each in group] if shape_env else []
 
 
 def _clear_caches(shape_env: ShapeEnv) -> None:
@@ -91,10 +99,6 @@ def _as_code(shape_env: ShapeEnv, guard: sympy.Basic) -> str | None:
             return None
     code = ShapeGuardPythonPrinter(sources, lambda source: source.name, sources).doprint(guard)
     return None if "L['self']" in code else code
-
-
-def condition_of(shape_env: ShapeEnv, guard: sympy.Basic) -> torch.SymBool:
-    return shape_env.create_symboolnode(guard)
 
 
 def rename_symbol(shape_env: ShapeEnv, old: sympy.Symbol, new: sympy.Symbol) -> None:

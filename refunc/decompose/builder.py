@@ -17,7 +17,7 @@ from refunc.aliasing import links
 from refunc.decompose import table
 from refunc.decompose.cache import FragmentCache
 from refunc.decompose.fragments import DECOMPOSED_FROM, EntryWrite, Fragment, Origin
-from refunc.decompose.guards import no_narrowing
+from refunc.decompose.guards import draft_assertions, no_narrowing
 from refunc.decompose.policy import Composites, Guards, Policy
 from refunc.decompose.table import Entry, Operator
 from refunc.errors import DecompositionError, FakeRunError, RefuncError, RefuncWarning, Unsupported
@@ -29,7 +29,7 @@ from refunc.ir.nested import leaves
 from refunc.ir.overlap import may_overlap_itself
 from refunc.ir.scope import Scope
 from refunc.ops import effects, record
-from refunc.ops.record import Call
+from refunc.ops.record import Call, Recording
 
 
 class Finish(enum.Enum):
@@ -138,34 +138,16 @@ class Builder:
         return self._noted(node, self._cache.get(record.callee(scope, node), (mode, key_of(call)), None, build))
 
     def _build(self, fakes: Fakes, op: Operator, entry: Entry, call: Call, mode: Mode, like: Info) -> Fragment | None:
-        function, writes = entry, False
-        if isinstance(op, OpOverload) and (writes := effects.call_writes(op, call.args, call.kwargs)):
-            function = table.as_write(op, entry)
-        if mode.casts(op):  # The entry sees what the kernel would: the op's own casts come first.
-            function = op
-        run = functools.partial(record.record, fakes, args=call.args, kwargs=call.kwargs, keep=self._keeps, mode=mode)
-        for body in leaves(call.args, GraphModule):  # The entry may call it, and it has been edited.
-            recompile_all(body)
-        strict = self.policy.guards is Guards.OWN and self._is_callers(op, entry)
+        writes = isinstance(op, OpOverload) and effects.call_writes(op, call.args, call.kwargs)
         try:
-            with no_narrowing(fakes.shape_env if strict else None), _torch.portable_kernels():
-                recording = None
-                if not (writes or mode.autocast or self.policy.legal or self._is_callers(op, entry)):
-                    with contextlib.suppress(FakeRunError):  # One by one, below, the entry that fails can be left out.
-                        recording = run(function, through=functools.partial(self._trusted_entry, op))
-                if recording is None or (recording.writes and recording.chains):  # An entry may alias its argument.
-                    recording = run(function)
-                # Writes to arguments are dropped below, but an expanded tensor cannot be written at all.
-                if not writes and any(map(may_overlap_itself, recording.written_inputs())):
-                    recording = run(table.on_dense_arguments(function))
+            with _torch.portable_kernels():
+                recording = self._recorded(fakes, op, entry, call, mode, writes)
             if recording.result is NotImplemented:
                 return None
-            fragment = Fragment.of(recording, like, self._origin(op, entry))
+            fragment = Fragment.of(recording, like, _origin(op, entry))
             for value, chain in recording.chains.items():
                 if value.node is not None:
-                    value.node.meta[DECOMPOSED_FROM] = tuple(
-                        self._origin(each, self.entries(each)[0]) for each in chain
-                    )
+                    value.node.meta[DECOMPOSED_FROM] = tuple(_origin(each, self.entries(each)[0]) for each in chain)
             finish = Finish.EXPANDED if writes else Finish.FUNCTIONAL if like is None else Finish.LAID_OUT
             self._finish(fragment.scope, finish)
         except DecompositionError:
@@ -176,6 +158,31 @@ class Builder:
             return self._failed(op, entry, f"It raised {error}", error.__cause__)
         own = [EntryWrite(table.name_of(op, entry), *each) for each in recording.written_at]
         return fragment.finished([*own, *self._brought_into(fragment)])
+
+    def _recorded(self, fakes: Fakes, op: Operator, entry: Entry, call: Call, mode: Mode, writes: bool) -> Recording:
+        function = table.as_write(op, entry) if writes and isinstance(op, OpOverload) else entry
+        if mode.casts(op):  # The entry sees what the kernel would: the op's own casts come first.
+            function = op
+        for body in leaves(call.args, GraphModule):  # The entry may call it, and it has been edited.
+            recompile_all(body)
+        run = functools.partial(record.record, fakes, args=call.args, kwargs=call.kwargs, keep=self._keeps, mode=mode)
+        callers = self._is_callers(op, entry)
+        if not (callers or writes or mode.autocast or self.policy.legal):
+            with contextlib.suppress(FakeRunError):  # One by one, below, the entry that fails can be left out.
+                recording = run(function, through=functools.partial(self._trusted_entry, op))
+                if not recording.writes:  # An inner entry may have returned its argument, which a write would reach.
+                    return recording
+        promised = set(_torch.runtime_checks(fakes.shape_env))
+        with no_narrowing(fakes.shape_env if callers and self.policy.guards is Guards.OWN else None):
+            recording = run(function)
+            # Writes to arguments are dropped later, but an expanded tensor cannot be written at all.
+            if not writes and any(map(may_overlap_itself, recording.written_inputs())):
+                recording = run(table.on_dense_arguments(function))
+        if callers and self.policy.guards is not Guards.TRACER:
+            checks = [each for each in _torch.runtime_checks(fakes.shape_env) if each not in promised]
+            known = recording.known_symbols  # The others are inside a subgraph, which checks them itself.
+            draft_assertions(recording.draft, [each for each in checks if each.free_symbols <= known])
+        return recording
 
     def _failed(self, op: Operator, entry: Entry, reason: str, cause: BaseException | None = None) -> Fragment | None:
         """Where one of torch's own entries fails, as on a size that depends on the data, the op may stay."""
@@ -200,15 +207,15 @@ class Builder:
         op = _torch.aten_op(node.target)
         return op is None or op.namespace != "prims" or not self.applies_to(node)
 
-    @staticmethod
-    def _origin(op: Operator, entry: Entry) -> Origin:
-        return Origin(str(op), table.name_of(op, entry))
-
     def _is_callers(self, op: Operator, entry: Entry) -> bool:
         return self.table.get(op) is entry and not table.is_stock(op, entry)
 
     def _keeps(self, composite: OpOverload) -> bool:
         return self.keep_composites or bool(self.entries(composite))
+
+
+def _origin(op: Operator, entry: Entry) -> Origin:
+    return Origin(str(op), table.name_of(op, entry))
 
 
 def _key(op: Operator, call: Call) -> Hashable:

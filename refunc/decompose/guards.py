@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import random
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import sympy
 import torch
@@ -38,13 +38,19 @@ def assert_in_graph(scope: Scope, guards: Collection[sympy.Basic]) -> None:
         return
     draft = Draft(scope)
     draft.at(next(node for node in scope.graph.nodes if node.op not in ("placeholder", "get_attr")))
-    for guard in dict.fromkeys(guards):
-        arguments = _torch.condition_of(scope.fakes.symbols, guard), f"A decomposition holds only where {guard}"
-        try:
-            draft.call(torch.ops.aten._assert_scalar.default, arguments, {}, None).live = True
-        except Unsupported as reason:
-            raise DecompositionError(f"a decomposition holds only where {guard}\n  {reason}") from None
+    try:
+        draft_assertions(draft, guards)
+    except Unsupported as reason:
+        raise DecompositionError(f"cannot check what a decomposition assumes of the sizes\n  {reason}") from None
     commit(draft)
+
+
+def draft_assertions(draft: Draft, conditions: Iterable[sympy.Basic]) -> None:
+    for condition in dict.fromkeys(conditions):
+        holds = draft.number(condition)
+        if holds is not True:
+            arguments = holds, f"A decomposition holds only where {condition}"
+            draft.call(torch.ops.aten._assert_scalar.default, arguments, {}, None).live = True
 
 
 @contextlib.contextmanager

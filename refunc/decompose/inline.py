@@ -28,7 +28,7 @@ def inline_regions(scope: Scope, chosen: Selector) -> Renamed:
         return runs_once and all(user.target is operator.getitem for user in node.users) and chosen(node)
 
     regions = [node for each in subgraphs.all_modules(scope.module) for node in subgraphs.higher_order_nodes(each)]
-    autocasts = {node for node in regions if subgraphs.name_of(node) == "wrap_with_autocast"}
+    autocasts = {node for node in regions if subgraphs.rule_of(node).autocast}
     inlined = set(filter(is_inlined, regions))
     if not autocasts <= inlined:  # One that stays would cast what an inner one shields.
         inlined -= autocasts

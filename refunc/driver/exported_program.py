@@ -108,7 +108,7 @@ def rebuilt(
     assumed = scope.fakes.assumed
     guards.assert_in_graph(scope, [each for each in assumed if not _torch.checks_on_call(scope.fakes.symbols, each)])
     hoist_constants(module, scope.fakes)
-    _mark_empty_results(module)
+    _make_loadable(module)
     _lift_constants(scope, specs, constants, taken={*state, *constants})
     signature = ExportGraphSignature(
         [specs[slot] for slot in module.graph.find_nodes(op="placeholder")],
@@ -143,11 +143,15 @@ def _own(spec: _Spec) -> _Spec:
     return dataclasses.replace(spec, arg=dataclasses.replace(spec.arg))
 
 
-def _mark_empty_results(module: GraphModule) -> None:
-    """torch saves a subgraph call with an empty tuple of results, but then cannot load it."""
-    for node in (node for each in subgraphs.all_modules(module) for node in subgraphs.higher_order_nodes(each)):
-        if not node.users and node.meta.get("val") == ():
-            node.meta["val"] = None
+def _make_loadable(module: GraphModule) -> None:
+    """torch saves, but cannot load, a subgraph call with an empty tuple of results, and a `uniform` with no `from`."""
+    for each in subgraphs.all_modules(module):
+        for node in subgraphs.higher_order_nodes(each):
+            if not node.users and node.meta.get("val") == ():
+                node.meta["val"] = None
+        for node in each.graph.find_nodes(op="call_function", target=torch.ops.aten.uniform.default):
+            if len(node.args) == 1 and "from" not in node.kwargs:
+                node.args = (*node.args, 0.0)
 
 
 def _verifiers(

@@ -21,9 +21,6 @@ from refunc.frontends import handover, tracer_tables
 from refunc.ir.modes import SWITCHES
 from refunc.ops import effects, subgraphs
 
-# The regions that torch's method leaves no trace of.
-_INLINED = ("wrap_with_set_grad_enabled", "wrap_with_autocast", "wrap")
-
 
 def run_decompositions(
     program: ExportedProgram, decomp_table: Table | None = None, decompose_custom_triton_ops: bool = False
@@ -63,7 +60,7 @@ def _lowered(program: ExportedProgram, own: Policy, table: Table | None, triton_
 
 
 def _is_inlined(region: Node) -> bool:
-    return subgraphs.name_of(region) in _INLINED
+    return subgraphs.rule_of(region).inlined
 
 
 def _is_write(op: object) -> bool:

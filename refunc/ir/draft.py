@@ -10,6 +10,7 @@ import contextlib
 import operator
 from collections.abc import Container, Hashable, Iterator
 
+import sympy
 import torch
 from torch.fx import Node
 
@@ -17,7 +18,7 @@ from refunc.ir.layout import Info, Layout
 from refunc.ir.nested import leaves, mapped
 from refunc.ir.scope import Scope, is_input
 from refunc.ir.sizes import SYMBOLIC, Symbolic
-from refunc.ir.symbols import Symbols
+from refunc.ir.symbols import Number, Symbols
 from refunc.ir.value import Argument, Arguments, Bindings, Keywords, Target, Value, swapped
 
 
@@ -173,8 +174,10 @@ class Draft:
 
     def _resolve(self, leaf: Argument) -> Argument:
         """For a symbolic number, the value that computes it."""
-        if not isinstance(leaf, SYMBOLIC):
-            return leaf
+        return self.number(leaf.node.expr) if isinstance(leaf, SYMBOLIC) else leaf
+
+    def number(self, expr: sympy.Basic) -> Number:
+        """The value that computes an expression of sizes."""
         while self._indexed <= self.now:
             node = next(self._unindexed)
             self._indexed += 1
@@ -182,7 +185,7 @@ class Draft:
                 self._offer(self.existing(node))
         # A size is drafted as early as its sources allow, so that any later call can share it.
         with self.after(self.start):
-            return self._symbols.build(leaf.node.expr)
+            return self._symbols.build(expr)
 
     def _offer(self, value: Value) -> None:
         self._symbols.offer(value)

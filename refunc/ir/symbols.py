@@ -100,9 +100,14 @@ class Symbols:
         return self._call(function, numbers, {}, info)
 
 
+def held_by(infos: object) -> set[sympy.Basic]:
+    """The expressions that can be read off these values."""
+    return {each.number.node.expr for info in leaves(infos, (Layout, *SYMBOLIC)) for each in _quantities(info)}
+
+
 def unreadable(infos: object) -> list[sympy.Symbol]:
     """The symbols that these values hold only in a form that cannot be undone, such as s // 2."""
-    held = {each.number.node.expr for info in leaves(infos, (Layout, *SYMBOLIC)) for each in _quantities(info)}
+    held = held_by(infos)
     missing = {symbol for expr in held for symbol in expr.free_symbols} - held
     return sorted((symbol for symbol in missing if symbol.is_integer and not _is_solvable(symbol, held)), key=str)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node
 
@@ -55,6 +56,14 @@ class Recording:
     @property
     def writes(self) -> bool:
         return bool(self.written_at)
+
+    @property
+    def known_symbols(self) -> set[sympy.Symbol]:
+        """Those that the arguments hold, and those that the calls bring."""
+        given = symbols.held_by([value.info for value in self.inputs])
+        return {each for expr in given for each in expr.free_symbols}.union(
+            *(c.bindings or () for c in self.draft.calls)
+        )
 
     def written_inputs(self) -> list[Layout]:
         calls = (call for op, call in self.calls() if effects.signature(op).written)

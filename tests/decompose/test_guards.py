@@ -60,3 +60,28 @@ def test_an_entry_computes_a_size_that_no_argument_holds():
     table = {aten.neg.default: lambda x: torch.cat([x[: x.shape[0] // 2], x[x.shape[0] // 2 :]]) * -1}
     given = torch.export.export(model, (torch.ones(12),), dynamic_shapes=({0: Dim.AUTO},))
     assert_same_module(model, refunc.run_decompositions(given, table), (torch.randn(12),), (torch.randn(23),))
+
+
+def test_what_an_entry_promises_of_a_size_in_the_data_is_checked():
+    def first_three(x):
+        torch._check(x.shape[0] <= 3)
+        return x * -1
+
+    model = module(lambda self, x: -x[x > 0])
+    given = torch.export.export(model, (torch.arange(-2.0, 3),))
+    for _ in range(2):
+        result = refunc.functionalize(given, decompositions={aten.neg.default: first_three})
+        assert_same_module(model, result, (torch.arange(-2.0, 3),))
+        with pytest.raises(RuntimeError, match="holds only where"):
+            result.module()(torch.ones(5))
+    assert_same_module(model, given.run_decompositions(), (torch.ones(5),))
+
+
+def test_a_guard_beside_a_size_that_an_entry_finds_in_the_data():
+    def select(x, mask):
+        return x[mask.nonzero().squeeze(1)] if x.shape[0] != 77 else x
+
+    model = module(lambda self, x: x.masked_select(x > 0) * 2)
+    given = torch.export.export(model, (torch.randn(6),), dynamic_shapes=({0: Dim.DYNAMIC},))
+    result = refunc.run_decompositions(given, {aten.masked_select.default: select})
+    assert_same_module(model, reloaded(result).run_decompositions(), (torch.randn(9),))

@@ -142,6 +142,11 @@ def test_dead_code_goes_but_a_draw_and_a_check_stay():
             result.module()(-torch.ones(3))
 
 
+def test_a_uniform_draw_can_be_loaded():
+    model, x = module(lambda self, x: torch.empty_like(x).uniform_() + x), torch.ones(3)
+    assert_same_module(model, reloaded(lowered(torch.export.export(model, (x,)))), (x,))
+
+
 def test_row_chosen_by_item():
     def forward(self, x, position):
         self.cache[position.item()] = x
