@@ -96,3 +96,9 @@ def without_writes(kwargs: Mapping[str, _T]) -> dict[str, _T]:
 def with_more_results(kwargs: Mapping[str, Any], added: Sequence[int]) -> dict[str, Any]:
     """The keywords of a custom autograd.Function that also has these results, which have no gradient."""
     return {**kwargs, "non_differentiable_idx": [*kwargs["non_differentiable_idx"], *added]}
+
+
+def kept_on_ctx(node: torch.fx.Node, saved: Sequence[_T]) -> list[_T]:
+    """What a custom autograd.Function saves other than by `save_for_backward`."""
+    checked = node.kwargs["saved_for_backward_idx"]
+    return [each for index, each in enumerate(saved) if not (isinstance(checked, Sequence) and index in checked)]

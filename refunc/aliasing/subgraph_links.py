@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
@@ -14,12 +15,12 @@ from torch.fx.node import Argument
 from refunc import _torch
 from refunc.aliasing import scan
 from refunc.aliasing.graph import AliasGraph, Location
-from refunc.aliasing.links import Link, Sharing, Sibling, Unknown, View, by_slot
+from refunc.aliasing.links import Link, Sharing, Sibling, Unknown, View, by_slot, picked
 from refunc.errors import refusal
 from refunc.ir import overlap
 from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves
-from refunc.ir.scope import Placement, Scope
+from refunc.ir.scope import Placement, Scope, is_input
 from refunc.ops import subgraphs
 from refunc.ops.subgraphs import Flow, Runs
 
@@ -32,7 +33,15 @@ class _Summary:
     places: dict[Node, tuple[Location, Placement]]  # Of the tensors that it returns.
     results: list[Argument]
     written: list[Node]  # Placeholders and constants.
-    written_in_backward: list[Node]
+    allocations: dict[Node, Hashable]  # Of its inputs, and of the tensors that it returns.
+    held: tuple[set[Hashable], set[Hashable]]  # The allocations that a backward pass within it writes, and reads.
+
+
+class _Held(NamedTuple):
+    """Tensors that a custom backward pass uses after the graph has ended."""
+
+    written: list[Node]
+    read: list[Node]  # With no check of their version, so that it sees later writes.
 
 
 def of_higher_order(aliases: AliasGraph, node: Node) -> Sharing:
@@ -56,17 +65,31 @@ def written_positions(aliases: AliasGraph, node: Node) -> list[int]:
 def check(aliases: AliasGraph, node: Node) -> None:
     """Refuse a higher-order op whose writes, or those of its backward pass, have no exact functional form."""
     flow, written = subgraphs.flow_of(node), written_operands(aliases, node)
-    if flow.runs is Runs.REPEATEDLY:
+    if written and flow.runs is Runs.REPEATEDLY:
         _check_loop(aliases, node, flow)
     if subgraphs.rule_of(node).kernel is not None:
         _check_kernel(aliases, node, written)
-    for component in aliases.components(_written_in_backward(aliases, node)):
-        if any(aliases.written(each) for each in component):
+    held = _held_for_backward(aliases, node)
+    if _writes_to(aliases, held.written):
+        raise refusal(
+            node,
+            "Its backward pass writes to a tensor that the forward pass writes as well, so the backward pass "
+            "would get a copy. Keep the state of each pass in a tensor of its own.",
+        )
+    for tensor in held.read:
+        later = [aliases.scope.position[each] > aliases.scope.position[node] for each in _writes_to(aliases, [tensor])]
+        # An input that it is given as it stands has its last value by the time of the backward pass.
+        is_callers = all(later) and is_input(aliases.locate(tensor).root) and not aliases.scope.is_subgraph
+        if any(later) and not is_callers:
             raise refusal(
                 node,
-                "Its backward pass writes to a tensor that the forward pass writes as well, so the backward pass "
-                "would get a copy. Keep the state of each pass in a tensor of its own.",
+                "It keeps a tensor on `ctx` that is written afterwards, and the backward pass would miss that write. "
+                "Keep a clone, or write to one.",
             )
+
+
+def _writes_to(aliases: AliasGraph, tensors: Sequence[Node]) -> list[Node]:
+    return [each for component in aliases.components(tensors) for each in component if aliases.written(each)]
 
 
 def inner_scope(aliases: AliasGraph, node: Node, body: GraphModule, *, backward: bool = False) -> Scope:
@@ -78,7 +101,8 @@ def inner_scope(aliases: AliasGraph, node: Node, body: GraphModule, *, backward:
         for slot in slots
         if torch.is_tensor(val := slot.meta.get("val"))
     }
-    if backward or (flow.backward is not None and subgraphs.body_of(flow.backward) is body):
+    backward = backward or (flow.backward is not None and subgraphs.body_of(flow.backward) is body)
+    if backward:
         given = {slot: placement for slot, (_, placement) in _saved(aliases, node, slots).items() if slot in own}
     else:
         operands = list(zip(slots, flow.operands))[flow.carried + flow.mapped :]
@@ -97,7 +121,7 @@ def inner_scope(aliases: AliasGraph, node: Node, body: GraphModule, *, backward:
         for slot, layout in group.items()
     }
     mode = subgraphs.mode_inside(node, scope.mode_at(node))
-    return Scope(body, scope.fakes, mode, own | shared, own if scope.grad_inputs else (), scope)
+    return Scope(body, scope.fakes, mode, own | shared, own if scope.grad_inputs and not backward else (), scope)
 
 
 def dirty_operands(aliases: AliasGraph, node: Node) -> dict[int, Node]:
@@ -113,18 +137,20 @@ def _summary(aliases: AliasGraph, node: Node, reference: Node) -> _Summary:
     if key not in scope.nested_cache:
         inner, found = AliasGraph(scope, aliases.describe), scan.suspects(body)
 
-        def inputs_under(targets: Iterable[Node]) -> list[Node]:
-            reached = {allocation for target in targets for allocation in inner.allocations(target)}
-            return [source for source, placement in scope.inputs.items() if placement.allocation in reached]
+        def under(tensors: Iterable[Node]) -> set[Hashable]:
+            return {allocation for tensor in tensors for allocation in inner.allocations(tensor)}
 
+        written = under(target for write in found.writes + found.higher_order for target in inner.written(write))
+        held = [_held_for_backward(inner, call) for call in found.higher_order]
         results = subgraphs.results_of(body)
         tensors = {each: inner.locate(each) for each in leaves(results, Node) if isinstance(scope.info(each), Layout)}
         scope.nested_cache[key] = _Summary(
             body.graph.find_nodes(op="placeholder"),
             {each: (place, place.placement(scope, scope.layout(each))) for each, place in tensors.items()},
             results,
-            inputs_under(target for write in found.writes + found.higher_order for target in inner.written(write)),
-            inputs_under(target for call in found.higher_order for target in _written_in_backward(inner, call)),
+            [source for source, placement in scope.inputs.items() if placement.allocation in written],
+            {each: place.allocation for each, place in (*scope.inputs.items(), *tensors.items())},
+            (under(t for each in held for t in each.written), under(t for each in held for t in each.read)),
         )
     return scope.nested_cache[key]
 
@@ -151,22 +177,38 @@ def _written_slots(aliases: AliasGraph, node: Node) -> Iterator[int]:
             yield summary.slots.index(source)
 
 
-def _written_in_backward(aliases: AliasGraph, node: Node) -> list[Node]:
-    """The operands that a backward subgraph writes, at any depth."""
-    flow = subgraphs.flow_of(node)
-    if not flow.operands or not scan.inner_writes(node, aliases.scope.nested_cache):
-        return []
-    found = []
-    for reference in flow.forward:
+def _held_for_backward(aliases: AliasGraph, node: Node) -> _Held:
+    """The operands, and the nodes that pick results, that a backward subgraph uses at any depth."""
+    flow, held = subgraphs.flow_of(node), _Held([], [])
+    if not _holds_backward(node, aliases.scope.nested_cache):
+        return held
+    picks = [(user, pick[1]) for user in node.users if (pick := picked(aliases.scope, user))]
+    for reference in flow.producers if flow.operands else ():
         summary = _summary(aliases, node, reference)
-        sources = set(summary.written_in_backward)
+        written, read = map(set, summary.held)
         if flow.backward is not None:
             backward = _summary(aliases, node, flow.backward)
             saved = _saved(aliases, node, backward.slots)
-            places = [saved[slot][0] for slot in backward.written if slot in saved]
-            sources.update(summary.slots if any(place.doubts for place in places) else (each.root for each in places))
-        found += [operand for slot, operand in zip(summary.slots, flow.operands) if slot in sources]
-    return leaves(found, Node)
+            written.update(saved[slot][0].allocation for slot in backward.written if slot in saved)
+            kept = leaves(_torch.kept_on_ctx(node, subgraphs.as_list(summary.results[1])), Node)
+            read.update(summary.places[each][0].allocation for each in kept if each in summary.places)
+        results = subgraphs.as_list(summary.results[0]) if flow.backward else summary.results
+        lying = [(operand, summary.allocations.get(slot)) for slot, operand in zip(summary.slots, flow.operands)]
+        lying += [
+            (user, summary.allocations.get(each)) for user, index in picks for each in leaves(results[index], Node)
+        ]
+        held.written.extend(leaves([tensor for tensor, allocation in lying if allocation in written], Node))
+        held.read.extend(leaves([tensor for tensor, allocation in lying if allocation in read], Node))
+    return held
+
+
+def _holds_backward(node: Node, seen: dict[Hashable, bool]) -> bool:
+    key = _holds_backward, node
+    if key not in seen:
+        flow = subgraphs.flow_of(node)
+        inner = (each for body in flow.bodies for each in subgraphs.higher_order_nodes(subgraphs.body_of(body)))
+        seen[key] = flow.backward is not None or any(_holds_backward(each, seen) for each in inner)
+    return seen[key]
 
 
 def _check_loop(aliases: AliasGraph, node: Node, flow: Flow) -> None:

@@ -51,8 +51,8 @@ def sort_out(scope: Scope, nodes: Iterable[Node], rewrite: Rewrite) -> tuple[lis
     aliases, writers = aliases_of(scope), []
     inner: dict[str, tuple[Node, Node]] = {}
     for node in nodes:
+        subgraph_links.check(aliases, node)
         if scan.inner_writes(node, scope.nested_cache):
-            subgraph_links.check(aliases, node)
             if aliases.written(node):
                 writers.append(node)
             else:

@@ -80,3 +80,33 @@ def test_outputs_gradients_and_state_equal_eager(function):
 def test_tensor_written_in_both_passes_is_refused():
     with pytest.raises(Exception, match="forward pass writes as well"):
         trained(lambda x, state: TracksGradient.apply(x, state.mul_(0.5)), [])
+
+
+class KeepsOnCtx(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.scale, ctx.result = scale, x * 2
+        return ctx.result
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.scale[0] * ctx.result, None
+
+
+def test_backward_sees_a_later_write_to_an_input_that_it_keeps():
+    def step(x, state):
+        return KeepsOnCtx.apply(x, state) + state.add_(1)[0]
+
+    torch.testing.assert_close(trained(step, []), trained(step))
+
+
+@pytest.mark.parametrize("written", [0, 1], ids=["operand", "result"])
+def test_later_write_to_an_intermediate_that_it_keeps_is_refused(written):
+    def step(x, state):
+        scale = state * 1
+        y = KeepsOnCtx.apply(x, scale)
+        (scale, y)[written].add_(1)
+        return y + scale[0]
+
+    with pytest.raises(Exception, match="keeps a tensor on `ctx`"):
+        trained(step, [])
