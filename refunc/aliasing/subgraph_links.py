@@ -149,7 +149,7 @@ def _summary(aliases: AliasGraph, node: Node, reference: Node) -> _Summary:
             {each: (place, place.placement(scope, scope.layout(each))) for each, place in tensors.items()},
             results,
             [source for source, placement in scope.inputs.items() if placement.allocation in written],
-            {each: place.allocation for each, place in (*scope.inputs.items(), *tensors.items())},
+            {each: inner.locate(each).allocation for each in (*scope.inputs, *tensors)},
             (under(t for each in held for t in each.written), under(t for each in held for t in each.read)),
         )
     return scope.nested_cache[key]
