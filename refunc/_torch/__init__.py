@@ -6,7 +6,7 @@ The rest of refunc writes `_torch.name`, whichever module here holds the name.
 from torch._dispatch.python import enable_python_dispatcher as python_dispatcher
 from torch._export.verifier import TrainingIRVerifier, Verifier
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode

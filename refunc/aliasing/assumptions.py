@@ -62,6 +62,15 @@ def of_regions(scope: Scope, regions: Sequence[Region], storages: Sequence[Stora
     return found
 
 
+def stride_message(node: Node) -> str:
+    return f"the input {node} must have strides like the example's, as they decide which tensors a write reaches"
+
+
+def has_checked_strides(node: Node) -> bool:
+    checks = node.graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
+    return any(stride_message(node) in check.args for check in checks)
+
+
 def _check_independent_of_data(scope: Scope, node: Node) -> None:
     """Where sizes depend on the data, a fake tensor takes the cautious way and copies, though eager may not."""
     source = scope.info(node.all_input_nodes[0])

@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-import torch
 from torch.fx import Node
 
 from refunc import _torch
@@ -133,11 +132,6 @@ class Place:
             yield from (place for _, place in entries)
 
 
-def _has_checked_strides(node: Node) -> bool:
-    checks = (user for user in node.users if user.target is torch.ops.aten._assert_tensor_metadata.default)
-    return any(check.kwargs.get("stride", (*check.args, None, None)[2]) is not None for check in checks)
-
-
 class Liveness:
     """The places of one graph's tensors. Allocations are known by the tops of their trees."""
 
@@ -230,7 +224,9 @@ class Liveness:
         sizes = [n for n in self.scope.layout(source).size if not isinstance(n, int)]
         if sizes and not self.aliases.sources(node):
             return True
-        return not all(_has_checked_strides(each) for each, _ in assumptions.inputs_behind(self.scope, [source]))
+        return not all(
+            assumptions.has_checked_strides(each) for each, _ in assumptions.inputs_behind(self.scope, [source])
+        )
 
     def _is_subclass(self, node: Node) -> bool:
         return _torch.is_subclass(self.scope.attribute(node) if node.op == "get_attr" else node.meta.get("val"))

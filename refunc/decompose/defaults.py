@@ -17,6 +17,10 @@ from refunc.ops import effects
 aten = torch.ops.aten
 
 
+# Opened, they would give the example's number, and a check of the real one would check nothing.
+MEASURES = (aten.sym_stride.int, aten.sym_storage_offset.default)
+
+
 def like_torch(op: OpOverload, *, whole_table: bool, triton_ops: bool) -> list[Entry]:
     """What `run_decompositions` does with an op that the caller's table lacks.
 
@@ -24,6 +28,8 @@ def like_torch(op: OpOverload, *, whole_table: bool, triton_ops: bool) -> list[E
     """
     if op is aten.lift_fresh_copy.default:
         return [_OWN[op]]
+    if op in MEASURES:
+        return []
     entry = _torch.triton_body(op) if triton_ops and _torch.opens_into_triton_kernels(op) else None
     if entry is None and not effects.signature(op).written:  # Writes are removed before torch's entries apply.
         if _torch.can_decompose(op) and not _torch.is_preservable(op):

@@ -20,7 +20,7 @@ from refunc.decompose.prune import prune
 from refunc.ir.commit import Renamed, composed
 from refunc.ir.scope import Scope
 from refunc.removal.exits import CopyBack, Discarded, Exit
-from refunc.removal.sweep import Report, remove_writes
+from refunc.removal.sweep import Report, Request, remove_writes
 
 
 class Engine:
@@ -40,7 +40,7 @@ class Engine:
         watched = [(renamed or {}).get(name, name) for name in watched]
         keep = None if isinstance(exit, Discarded) else self.policy.keep
         scope = _after(scope, renamed)
-        report = remove_writes(scope, exit, watched, keep)
+        report = remove_writes(scope, exit, Request(watched, keep, guarded=self.policy.guards is Guards.TRACER))
         scope = _after(scope, report.renamed)
         inlined = None if self.policy.inlined is None else inline_regions(scope, self.policy.inlined)
         decomposed = decompose(self.builder, _after(scope, inlined), loose_outputs=loose_outputs)

@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from refunc import _torch
+from refunc.decompose.defaults import MEASURES
 from refunc.ir.commit import Renamed
 from refunc.ir.sizes import depends_on_data
 from refunc.ops import record, subgraphs
@@ -40,9 +41,12 @@ def must_stay(node: Node) -> bool:
 def _share_sizes(module: GraphModule, watched: Container[str]) -> None:
     """Sizes that depend on the data stay apart: an assertion on both may be the reason why they count as equal."""
     first: dict[sympy.Basic, Node] = {}
+    measured: set[Node] = set()  # Strides and offsets equal a size only for as long as a check of them holds.
     for node in module.graph.nodes:
         size = node.meta.get("val")
-        if isinstance(size, torch.SymInt) and record.computes_size(node) and not depends_on_data(size):
+        if node.target in MEASURES or (measured and not torch.is_tensor(size) and measured & {*node.all_input_nodes}):
+            measured.add(node)
+        elif isinstance(size, torch.SymInt) and record.computes_size(node) and not depends_on_data(size):
             earlier = first.setdefault(size.node.expr, node)
             if earlier is not node and node.name not in watched:
                 node.replace_all_uses_with(earlier, lambda user: user.op != "output")

@@ -44,7 +44,7 @@ class Fakes:
     def tensor(self, layout: Layout, within: torch.Tensor | None = None) -> torch.Tensor:
         """A fake tensor with this layout, in the storage of `within` or in a new one."""
         if layout.opaque is not None:
-            return layout.opaque if isinstance(layout.opaque, FakeTensor) else self.mode.from_tensor(layout.opaque)
+            return layout.opaque if _torch.is_fake(layout.opaque) else self.mode.from_tensor(layout.opaque)
         if layout.static and within is None and not layout.offset:
             meta = torch.empty_strided(layout.size, layout.stride, dtype=layout.dtype, device=_META)
         else:

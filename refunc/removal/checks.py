@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 
 import torch
+from torch.fx import Node
 
-from refunc.aliasing.assumptions import Assumptions
+from refunc.aliasing.assumptions import Assumptions, stride_message
 from refunc.aliasing.hazards import Doubt
 from refunc.aliasing.storage import Alias
 from refunc.ir import emit
 from refunc.ir.draft import Draft
 from refunc.ir.layout import Layout
+from refunc.ir.sizes import may_be_one
 from refunc.ir.value import Value
 from refunc.ops.steps import Reinterpret
 
@@ -23,7 +26,7 @@ def draft_assumptions(draft: Draft, assumed: Assumptions) -> None:
     """They go before every other call."""
     for node, (layout, cause) in assumed.strides.items():
         with draft.after(draft.start, cause):
-            _check_strides(draft, draft.existing(node), layout)
+            _check_strides(draft, node, layout)
     for first, second, distance in assumed.distances:
         with draft.after(draft.start, second):
             offsets = (draft.infer(aten.sym_storage_offset.default, draft.existing(each)) for each in (second, first))
@@ -32,9 +35,8 @@ def draft_assumptions(draft: Draft, assumed: Assumptions) -> None:
             _check(draft, holds, f"the inputs {first} and {second} must overlap as they did in the example")
     for sizes, cause in assumed.not_all_one:
         with draft.after(draft.start, cause):
-            # torch would take `size != 1` for true, so the comparison is drafted and not computed.
-            tests = (draft.call(operator.ne, (size, 1), {}, size != 1) for size in sizes)
-            holds = functools.reduce(lambda a, b: draft.call(operator.or_, (a, b), {}, b.info), tests)
+            count = math.prod(sizes)
+            holds = draft.call(operator.ne, (count, 1), {}, count != 1)
             _check(draft, holds, f"{cause} behaves in another way at size 1: export that size apart, as a static one")
 
 
@@ -42,12 +44,16 @@ def _check(draft: Draft, holds: Value, message: str) -> None:
     draft.call(aten._assert_scalar.default, (holds, message), {}, None).live = True
 
 
-def _check_strides(draft: Draft, value: Value, layout: Layout) -> None:
-    if layout.long_dims:
-        short = [dim for dim in range(layout.rank) if dim not in layout.long_dims]
-        value = draft.infer(aten.squeeze.dims, value, short) if short else value
-        strides = [layout.stride[dim] for dim in layout.long_dims]
-        draft.call(aten._assert_tensor_metadata.default, (value, None, strides), {}, None).live = True
+def _check_strides(draft: Draft, node: Node, layout: Layout) -> None:
+    """Not by `_assert_tensor_metadata`, which minds the strides of short dimensions, and on torch 2.13 always fails
+    when the result is traced again."""
+    for dim in layout.long_dims:
+        size, stride = layout.size[dim], layout.stride[dim]
+        actual = draft.call(aten.sym_stride.int, (draft.existing(node), dim), {}, stride)
+        error = draft.call(operator.sub, (actual, stride), {}, 0)
+        if may_be_one(size):  # Arithmetic, as ONNX has no `or` for sizes.
+            error = draft.call(operator.mul, (error, size - 1), {}, 0)
+        _check(draft, draft.call(operator.eq, (error, 0), {}, True), stride_message(node))
 
 
 def draft_overlap_check(draft: Draft, doubt: Doubt) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Container
 import torch
 from torch.fx import Node
 
+from refunc.aliasing import stride_readers
 from refunc.aliasing.regions import aliases_of
 from refunc.aliasing.storage import Alias, Storage
 from refunc.errors import refusal
@@ -32,6 +33,8 @@ def nodes_needing_grad(scope: Scope, plan: Plan) -> set[Node]:
         return nodes
     storages: set[Storage] = set()
     for node in scope.position:
+        if stride_readers.packet_of(node) in stride_readers.SHAPE_READERS:
+            continue
         if node.target is aten.detach.default or not subgraphs.tracks_grad(scope, node):
             viewed = aliases_of(scope).sources(node) if node.target is not aten.detach.default else ()
             reached = node in plan.aliases and not nodes.isdisjoint(viewed)

@@ -6,8 +6,10 @@ cannot be done, and sweeps forward to draft the calls. `commit` then obeys the d
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence, Set
+from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
 from torch.fx import Node
@@ -43,40 +45,63 @@ class Removal(NamedTuple):
     returned: Sequence[Node]
 
 
-def remove_writes(scope: Scope, exit: Exit, watched: Sequence[str] = (), keep: Selector | None = None) -> Report:
-    """Rewrite a private copy of a graph and its subgraphs, without generating code.
+@dataclass(frozen=True)
+class Request:
+    watched: Sequence[str] = ()  # Nodes whose value must stay in the graph under some name.
+    keep: Selector | None = None  # The writes that stay in place.
+    guarded: bool = False  # Whether the host checks strides and sizes at each call, so that the result need not.
 
-    `watched` names nodes whose value must stay in the graph under some name. `keep` selects writes that stay.
-    """
-    rewrite = functools.partial(remove_writes, keep=keep)
+
+@dataclass(frozen=True)
+class _Prepared:
+    """What the edits before the removal have left."""
+
     renamed: Renamed = None
-    settled: Set[Node] = frozenset()
-    if isinstance(exit, AsMutations) and not all(each.layout.static for each in scope.inputs.values()):
-        # Only an exported program lets a dynamic size be 1. Other hosts trace that size apart.
-        followers = size_one.Followers(scope, _writes_of(scope))
-        if followers.draft.calls:
-            renamed, settled = composed(renamed, commit(followers.draft)), followers.settled
-            scope = scope.renewed()
-    pinned: list[Region] = []
-    if keep is not None:
-        renamed = composed(renamed, _rewrite_pinned(scope, exit, keep))
-        scope = scope.renewed()
-        pinned = kept.pinned_regions(scope, _writes_of(scope), keep, inputs_too=isinstance(exit, InPlace))
-    staying = {node for region in pinned for node in region.writes}
+    pinned: Sequence[Region] = ()  # Their writes stay.
+    settled: Set[Node] = frozenset()  # Copies that the graph now follows at size 1.
+
+
+_PLAIN, _UNPREPARED = Request(), _Prepared()
+
+
+def remove_writes(scope: Scope, exit: Exit, request: Request = _PLAIN) -> Report:
+    """Rewrite a private copy of a graph and its subgraphs, without generating code."""
+    scope, prepared = _prepare(scope, exit, request)
+    staying = {node for region in prepared.pinned for node in region.writes}
     found = scan.suspects(scope.module)
-    writers, bodies = control_flow.sort_out(scope, [n for n in found.higher_order if n not in staying], rewrite)
+    higher_order = [node for node in found.higher_order if node not in staying]
+    writers, bodies = control_flow.sort_out(scope, higher_order, _for_subgraphs(request))
     writes = [node for node in found.writes if node not in staying] + writers
-    if _is_finished(scope, exit, writes):
-        if not bodies:
-            return Report(renamed)
+    if not _is_finished(scope, exit, writes):
+        plan = functools.partial(plan_removal, exit=exit, writes=writes, request=request, prepared=prepared)
+        removal = plan(scope) or plan(_refreshed(scope)) or _stale()
+    elif bodies:
         removal = Removal(Draft(scope), ())
     else:
-        plan = functools.partial(
-            plan_removal, exit=exit, writes=writes, watched=watched, rewrite=rewrite, pinned=pinned, settled=settled
-        )
-        removal = plan(scope) or plan(_refreshed(scope)) or _stale()
+        return Report(prepared.renamed)
     removal.draft.replaced_attributes |= bodies
-    return Report(composed(renamed, commit(removal.draft)), removal.returned)
+    return Report(composed(prepared.renamed, commit(removal.draft)), removal.returned)
+
+
+def _for_subgraphs(request: Request) -> control_flow.Rewrite:
+    return functools.partial(remove_writes, request=dataclasses.replace(request, watched=()))
+
+
+def _prepare(scope: Scope, exit: Exit, request: Request) -> tuple[Scope, _Prepared]:
+    """Add the writes that size 1 needs, and respell those beside a kept one."""
+    prepared = _UNPREPARED
+    # Only an exported program lets a dynamic size be 1. Other hosts trace that size apart.
+    if isinstance(exit, AsMutations) and not all(each.layout.static for each in scope.inputs.values()):
+        followers = size_one.Followers(scope, _writes_of(scope))
+        if followers.draft.calls:
+            prepared = _Prepared(commit(followers.draft), settled=followers.settled)
+            scope = scope.renewed()
+    if request.keep is not None:
+        renamed = composed(prepared.renamed, _rewrite_pinned(scope, exit, request, request.keep))
+        scope = scope.renewed()
+        pinned = kept.pinned_regions(scope, _writes_of(scope), request.keep, inputs_too=isinstance(exit, InPlace))
+        prepared = _Prepared(renamed, pinned, prepared.settled)
+    return scope, prepared
 
 
 def _refreshed(scope: Scope) -> Scope:
@@ -100,14 +125,14 @@ def _is_finished(scope: Scope, exit: Exit, writes: Sequence[Node]) -> bool:
     return not writes and not (isinstance(exit, AsResults) and (exit.inputs or exit.dropped))
 
 
-def _rewrite_pinned(scope: Scope, exit: Exit, keep: Selector) -> Renamed:
+def _rewrite_pinned(scope: Scope, exit: Exit, request: Request, keep: Selector) -> Renamed:
     regions = kept.pinned_regions(scope, _writes_of(scope), keep, inputs_too=isinstance(exit, InPlace))
     draft = kept.draft_copies(scope, regions, keep)
     changed = False
     for node in (each for region in regions for each in region.writes if subgraphs.name_of(each)):
         for reference in subgraphs.flow_of(node).bodies:
             inner = subgraph_links.inner_scope(aliases_of(scope), node, subgraphs.body_of(reference))
-            changed |= remove_writes(inner, InPlace(), keep=keep).renamed is not None
+            changed |= _for_subgraphs(request)(inner, InPlace())[0] is not None
     return commit(draft) if draft.replaced or changed else None
 
 
@@ -115,10 +140,8 @@ def plan_removal(
     scope: Scope,
     exit: Exit,
     writes: Sequence[Node],
-    watched: Sequence[str] = (),
-    rewrite: control_flow.Rewrite = remove_writes,
-    pinned: Sequence[Region] = (),
-    settled: Set[Node] = frozenset(),
+    request: Request = _PLAIN,
+    prepared: _Prepared = _UNPREPARED,
 ) -> Removal | None:
     """None if the graph's fake values are out of date."""
     regions = find_regions(scope, writes)
@@ -129,12 +152,16 @@ def plan_removal(
     check_inputs(plan, exit)
     env = Environment(scope, plan)
     gradients.check_detached(scope, plan, env.draft.needs_grad)
-    env.kept = {each for region in pinned for node in region.nodes for each in aliases_of(scope).allocations(node)}
-    env.draft.values_change = bool(pinned)
-    if not isinstance(exit, Discarded):  # An entry is recorded anew for each layout.
-        checks.draft_assumptions(env.draft, assumptions.of_regions(scope, regions, plan.storages, settled))
+    env.kept = {
+        each for region in prepared.pinned for node in region.nodes for each in aliases_of(scope).allocations(node)
+    }
+    env.draft.values_change = bool(env.kept)
+    if not (request.guarded or isinstance(exit, Discarded)):  # An entry is recorded anew for each layout.
+        checks.draft_assumptions(env.draft, assumptions.of_regions(scope, regions, plan.storages, prepared.settled))
     try:
-        return Removal(env.draft, boundary.finish(env, _sweep(env, set(watched), rewrite), exit))
+        return Removal(
+            env.draft, boundary.finish(env, _sweep(env, set(request.watched), _for_subgraphs(request)), exit)
+        )
     except (Unsupported, FakeRunError) as error:
         reason = f"Its functional form fails on fake tensors ({error}). Give a decomposition for it."
         node = env.draft.origin or scope.graph.output_node()

@@ -7,7 +7,7 @@ from torch.export import Dim
 
 import refunc
 
-CHECKS = {"_assert_tensor_metadata", "_assert_scalar", "_assert_async"}
+CHECKS = {"_assert_scalar", "_assert_async"}
 ROWS = {0: Dim("rows", min=1)}
 
 
@@ -43,10 +43,20 @@ def write_by_address(x):
 def test_other_strides_raise_where_aliasing_rests_on_them(program, traced):
     x = torch.randn(2, 3, 4, 4)
     result = lowered(program, traced(x))
-    for each in (result, reloaded(result)):
+    for each in (result, reloaded(result), refunc.run_decompositions(result)):
         assert_same_call(program, each.module(), (traced(x),))
-        with pytest.raises(RuntimeError, match="strides mismatch"):
+        with pytest.raises(RuntimeError, match="must have strides like"):
             each.module()(channels_last(x) if traced is torch.clone else x)
+
+
+def test_check_of_dynamic_strides_survives_lowering_and_lets_torch_trace_the_result():
+    x = torch.randn(2, 3, 4, 4)
+    result = lowered(write_to_the_result, x, shapes=({0: Dim.AUTO, 3: Dim.AUTO},))
+    for each in (refunc.run_decompositions(result), reloaded(result)):
+        assert_same_call(write_to_the_result, each.module(), (torch.randn(1, 3, 4, 6),))
+        with pytest.raises(RuntimeError, match="must have strides like"):
+            each.module()(channels_last(x))
+    assert_same_call(write_to_the_result, result.run_decompositions().module(), (x,))
 
 
 def test_a_stride_of_a_short_dimension_is_not_checked():

@@ -19,7 +19,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from cases import workloads
+from lowering import lowering
 from oracle import assert_no_writes, assert_same_call, aten, copies, module, run_aot
+from reinplacing import reinplacing
 
 import refunc
 from refunc.ir.modules import copy_module
@@ -194,7 +196,7 @@ def run_times(rounds):
     report("recurrence at width 1,024, beside the retrace", refunc.functionalize(graph), retrace(graph, args), args)
 
 
-PARTS = {each.__name__: each for each in (against_the_retrace, entry_points, scaling, run_times)}
+PARTS = {each.__name__: each for each in (lowering, against_the_retrace, entry_points, scaling, run_times, reinplacing)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

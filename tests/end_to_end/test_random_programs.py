@@ -117,7 +117,7 @@ def test_other_strides_give_the_values_of_the_graph_given_or_raise(program):
     try:
         expected, actual = run(exported.module(), other), run(result, other)
     except RuntimeError as error:
-        assert "strides mismatch" in str(error) or "view size is not compatible" in str(error)
+        assert "must have strides like" in str(error) or "view size is not compatible" in str(error)
     else:
         torch.testing.assert_close(actual, expected, equal_nan=True, **CLOSE)
 

@@ -92,8 +92,9 @@ def test_layers_of_a_stacked_cache_cost_one_copy():
 
 def test_as_strided_is_undone_by_plain_ops():
     result = check(on_copy(lambda y: y.as_strided((2, 2), (4, 1), 5).add_(1)), torch.randn(4, 4))
-    assert ops(result)[0] == "_assert_tensor_metadata"  # The elements that it means depend on the input's strides.
-    assert sorted(ops(result)[1:]) == ["add", "as_strided", "clone", "slice", "slice_scatter", "slice_scatter"]
+    checks = {"sym_stride", "eq", "_assert_scalar"}  # The elements that it means depend on the input's strides.
+    left = sorted(name for name in ops(result) if name not in checks)
+    assert left == ["add", "as_strided", "clone", "slice", "slice_scatter", "slice_scatter"]
 
 
 def test_written_input_ends_with_one_copy():
