@@ -10,14 +10,17 @@ from typing import NamedTuple
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx import GraphModule
 
 from refunc import _torch
+from refunc.aliasing import scan
 from refunc.driver.snapshot import Snapshot
 from refunc.errors import InputError, MismatchError, brief
 from refunc.ir.fakes import share_storage
 from refunc.ir.layout import layout_of
 from refunc.ir.modules import state_of
 from refunc.ir.nested import leaves
+from refunc.ops import subgraphs
 
 # (rtol, atol): room for another order of rounding, as after a decomposition.
 _TOLERANCES = {
@@ -59,41 +62,66 @@ def compare(
     args = (args,) if isinstance(args, torch.Tensor) else args
     if not isinstance(args, list | tuple):
         raise InputError(f"`args` is a tuple of arguments; got {type(args).__name__}")
-    _compare(_callable(reference), _callable(candidate), args, kwargs or {}, _Tolerance(rtol, atol))
+    reference, candidate = _callable(reference), _callable(candidate)
+    with _as_reference():
+        expected = _run(reference, args, kwargs or {})
+    with _as_candidate():
+        actual = _run(candidate, args, kwargs or {})
+    _check_runs(actual, expected, _state_of(candidate) | _state_of(reference), _Tolerance(rtol, atol))
 
 
-def compare_programs(reference: ExportedProgram, candidate: ExportedProgram, written: Collection[str]) -> None:
-    """`compare` on the saved inputs, in little memory: only the state named is copied, and the rest must not move."""
+def compare_in_little_memory(reference: ExportedProgram, candidate: ExportedProgram, written: Collection[str]) -> None:
+    """`compare` on the saved inputs, which uses up the programs' state. What `written` does not name must not move."""
     state = {**reference.constants, **reference.state_dict}
-    tensors = {name: each for name, each in state.items() if torch.is_tensor(each) and share_storage(each, each)}
+    tensors = {name: each for name, each in state.items() if share_storage(each, each)}
+    everything = set(map(_torch.storage_id, tensors.values()))
     moving = {_torch.storage_id(each) for name, each in tensors.items() if name in written}
-    shared = {name: each for name, each in tensors.items() if _torch.storage_id(each) not in moving}
-    versions = {name: _torch.version_of(each) for name, each in shared.items()}
-    args, kwargs = reference.example_inputs
-    _compare(
-        reference.module(), candidate.module(), args, kwargs, _Tolerance(), set(map(_torch.storage_id, shared.values()))
-    )
-    for name, each in shared.items():
-        if _torch.version_of(each) != versions[name]:
+    versions = {name: _torch.version_of(t) for name, t in tensors.items() if _torch.storage_id(t) not in moving}
+    (args, kwargs), module = reference.example_inputs, candidate.module()
+    writes_itself = any(scan.suspects(each).writes for each in subgraphs.all_modules(candidate.graph_module))
+    new_state = {} if writes_itself else _held_back(module)
+    with _as_candidate():
+        actual = _run(module, args, kwargs, everything - moving if writes_itself else everything)
+    actual.state.update(new_state)
+    with _as_reference():
+        expected = _run(reference.module(), args, kwargs, everything)
+    _check_runs(actual, expected, _state_of(module), _Tolerance())
+    for name, version in versions.items():
+        if _torch.version_of(tensors[name]) != version:
             raise MismatchError(f"`{name}` is written, though the result does not declare it")
 
 
-def _compare(
-    reference: _Program,
-    candidate: _Program,
-    args: Sequence[object],
-    kwargs: Mapping[str, object],
-    tolerance: _Tolerance,
-    shared: Collection[int] = (),
-) -> None:
+def _held_back(module: GraphModule) -> dict[str, torch.Tensor]:
+    """Make the module leave its state alone. A call then puts the new values in the dictionary returned."""
+    new_state: dict[str, torch.Tensor] = {}
+
+    def note(name: str, value: torch.Tensor) -> torch.Tensor:
+        return new_state.setdefault(name, value)
+
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        if (target := node.all_input_nodes[0]).op == "get_attr":
+            node.target, node.args = note, (str(target.target), node.args[1])
+    module.recompile()
+    return new_state
+
+
+@contextlib.contextmanager
+def _as_reference() -> Iterator[None]:
     try:
-        expected = _run(reference, args, kwargs, shared)
+        yield
     except Exception as error:
         raise InputError(f"the reference fails on these inputs ({brief(error)})") from error
+
+
+@contextlib.contextmanager
+def _as_candidate() -> Iterator[None]:
     try:
-        actual = _run(candidate, args, kwargs, shared)
+        yield
     except Exception as error:
-        raise MismatchError(f"the reference runs, but the candidate fails ({brief(error)})") from error
+        raise MismatchError(f"the candidate fails ({brief(error)})") from error
+
+
+def _check_runs(actual: _Run, expected: _Run, before: Mapping[str, torch.Tensor], tolerance: _Tolerance) -> None:
     if len(actual.outputs) != len(expected.outputs):
         raise MismatchError(f"the candidate has {len(actual.outputs)} outputs, the reference {len(expected.outputs)}")
     for index, pair in enumerate(zip(actual.outputs, expected.outputs)):
@@ -101,7 +129,6 @@ def _compare(
     for name, value in expected.inputs.items():
         _check(f"input {name} after the call", actual.inputs[name], value, tolerance)
     # A weight or an attribute that only one side has must not move. Inside an object it may be mere scratch.
-    before = _state_of(candidate) | _state_of(reference)
     for name, value in before.items():
         found, wanted = actual.state.get(name, value), expected.state.get(name, value)
         _check(f"buffer `{name}` after the call", found, wanted, tolerance)
@@ -130,7 +157,7 @@ def _held_by(program: _Program) -> dict[str, torch.Tensor]:
     return Snapshot(program).tensors | _state_of(program) if isinstance(program, torch.nn.Module) else {}
 
 
-def _run(program: _Program, args: Sequence[object], kwargs: Mapping[str, object], shared: Collection[int]) -> _Run:
+def _run(program: _Program, args: Sequence[object], kwargs: Mapping[str, object], shared: Collection[int] = ()) -> _Run:
     """`shared` holds the storages that need no copy."""
     memo: dict[int, object] = {}
     for tensor in leaves([_torch.pytree.tree_leaves((args, kwargs)), _held_by(program)], torch.Tensor):

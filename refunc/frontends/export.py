@@ -20,6 +20,7 @@ from refunc.errors import InputError, RefuncError, UnsupportedWriteError, brief
 from refunc.frontends import handover, state_names
 from refunc.frontends.dropout_fix import traced_truly
 from refunc.frontends.module_state import StateChanges, left_as_it_was
+from refunc.ir.modules import state_of
 from refunc.ir.nested import leaves
 from refunc.ops.selection import Selection, read_selection
 
@@ -90,9 +91,10 @@ def _trace(
         with left_as_it_was(changes.mod), _writes_undone():
             if strict:  # Dynamo follows the model's state itself.
                 return stock()
+            changes.borrowed = promoted
             for name, tensor in promoted.items():
                 changes.mod.register_buffer(name, tensor)
-            with _following(changes, promoted):
+            with _following(changes):
                 return stock()
     except RefuncError:
         raise
@@ -106,15 +108,16 @@ def _trace(
 
 
 @contextlib.contextmanager
-def _following(changes: StateChanges, promoted: Mapping[str, torch.Tensor]) -> Iterator[None]:
+def _following(changes: StateChanges) -> Iterator[None]:
     """The hooks run inside torch's trace, where the model's weights are fake and its changes are not yet undone."""
-    mod, depth = changes.mod, 0
+    mod, real, depth = changes.mod, state_of(changes.mod), 0
 
     def begin(*_: object) -> None:
         nonlocal depth
         depth += 1
         if depth == 1:
-            changes.watch.stand_ins = {id(tensor): mod.get_buffer(name) for name, tensor in promoted.items()}
+            # torch swaps the registered tensors alone, though the model's objects may hold the very same ones.
+            changes.watch.stand_ins = {id(real[name]): fake for name, fake in state_of(mod).items() if name in real}
             changes.begin()
 
     def finish(_mod: object, _args: object, results: object) -> object:

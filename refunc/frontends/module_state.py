@@ -85,6 +85,7 @@ class StateChanges:
 
     def __init__(self, mod: torch.nn.Module) -> None:
         self.mod, self.watch = mod, Watch()
+        self.borrowed: Collection[str] = ()  # Buffers that are not the model's own, and only stand in for its tensors.
         self.assigned: list[str] = []  # The paths of the tensors whose assignments became writes.
         self.fixed: list[str] = []  # The paths of what changed, but stays in the graph as it was traced.
 
@@ -135,14 +136,14 @@ class StateChanges:
         self, new: Mapping[str, torch.Tensor], held: Mapping[str, torch.Tensor], read: Collection[int]
     ) -> None:
         """A copy stands for an assignment only if it neither parts nor joins tensors whose sharing shows."""
-        old, stand_ins = self.before.tensors, set(map(id, self.watch.stand_ins.values()))
+        old = self.before.tensors
         was = {self._allocation(old[path]): path for path in new}
         now = {self._allocation(value): path for path, value in new.items()}
         for other, tensor in old.items():
-            if other not in held or id(tensor) in stand_ins:
+            if other not in held or other in self.borrowed or not (id(tensor) in read or other in new):
                 continue
             path = was.get(self._allocation(tensor))
-            if path and held[other] is not new[path] and (id(tensor) in read or other in new):
+            if path and held[other] is not new[path]:
                 raise _sharing_changes(path, other, "no longer")
             path = now.get(self._allocation(held[other]))
             apart = path and self._allocation(old[path]) != self._allocation(tensor)

@@ -22,7 +22,7 @@ from torch.export import ExportedProgram
 
 from refunc._torch import FakeTensor
 from refunc.aliasing import scan
-from refunc.driver.compare import compare_programs
+from refunc.driver.compare import compare_in_little_memory
 from refunc.driver.reinplace import kept_copies, reinplace
 from refunc.driver.run import functionalize
 from refunc.errors import InputError, RefuncError, RefuncWarning, brief, op_name
@@ -213,7 +213,7 @@ def _fixed(options: argparse.Namespace, program: ExportedProgram, save: Callable
     verdict = "the file has no example inputs with data, so the result is not checked"
     if program.example_inputs is not None and _has_data(program):
         with _progress("checking against the original"):
-            compare_programs(program, result, written)
+            compare_in_little_memory(program, result, written)
         verdict = "it equals the original on the saved example inputs"
     return "\n".join([f"{', '.join(done)}; {verdict}", *copies])
 

@@ -233,3 +233,12 @@ def test_a_write_that_torch_performed_while_tracing_is_named(guard):
     assert model.steps == 1 and not model.total.any()
     with pytest.warns(refunc.RefuncWarning, match=r"writes to `steps`, which.*refunc\.export"):
         refunc.passes.Refunctionalize()(program)
+
+
+def test_a_buffer_that_an_object_holds_too_is_one_buffer():
+    def build():
+        keys = torch.zeros(3)
+        return module(lambda self, x: self.cache.keys.add_(x) * 2, {"first_keys": keys}, cache=Cache(keys))
+
+    program = assert_calls_agree(build)
+    assert program.graph_signature.buffers == ("first_keys",) and not program.constants

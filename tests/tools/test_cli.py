@@ -266,3 +266,17 @@ def test_fix_lowers_and_puts_writes_back(tmp_path, flags, capsys):
     assert ("linear" not in ops(result)) == ("--core-aten" in flags)
     assert bool(refunc.analyze(result).writes) == ("--reinplace" in flags) and not result.state_dict["cache"].any()
     refunc.compare(model, result, (torch.randn(3),))
+
+
+@pytest.mark.parametrize("fault", [lambda y: y + 1, lambda y: y], ids=["wrong", "right"])
+def test_fix_sees_a_wrong_update_of_a_buffer(model, fault, monkeypatch, capsys):
+    def forward(self, x):
+        y = x + 1
+        y[0].mul_(25)
+        self.total.add_(fault(y.sum()))
+        return y
+
+    other = refunc.export(module(forward, {"total": torch.zeros(())}), (torch.ones(2, 3),))
+    monkeypatch.setattr("refunc.tools.cli.functionalize", lambda program: other)
+    assert run("fix", model, "-o", model) == (2 if fault(0) else 0)
+    assert ("buffer `total`" in capsys.readouterr().err) == bool(fault(0))
