@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,9 +13,10 @@ from torch.fx.passes.infra.pass_base import PassResult
 from refunc import _torch
 from refunc.decompose.engine import Engine
 from refunc.decompose.policy import Composites, Policy
-from refunc.ir.sizes import same
+from refunc.decompose.table import Entry, Operator
+from refunc.ir.sizes import Int, same
 
-from .base import GraphPass, on_copy
+from .base import GraphPass, Subject, on_copy
 
 aten = torch.ops.aten
 
@@ -31,7 +32,7 @@ class DecomposeSDPA(GraphPass):
     def __init__(self, *, allow_unsafe_view: bool = True) -> None:
         self._table = _ENTRIES | ({} if allow_unsafe_view else {aten._unsafe_view.default: aten.view.default})
 
-    def call(self, graph: Any) -> PassResult:
+    def call(self, graph: Subject) -> PassResult:
         engine = Engine(Policy(self._table, Composites.OPENED, only=_is_replaceable))
         return on_copy(graph, lambda space: engine.apply_table(space.with_values().scope()))
 
@@ -54,7 +55,7 @@ def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
     return shared if same(groups, heads) or same(groups, 1) else shared.repeat_interleave(heads // groups, -3)
 
 
-def _scores(query: Tensor, key: Tensor, mask: Tensor | None, scale: Any, diagonal: Any) -> Tensor:
+def _scores(query: Tensor, key: Tensor, mask: Tensor | None, scale: float | None, diagonal: Int | None) -> Tensor:
     """`diagonal` is how far past its own position a query may look, or None if it sees every key."""
     scores = _widened(query) @ _widened(key).transpose(-2, -1)
     scores = scores * (1 / torch.sym_sqrt(torch.sym_float(query.size(-1))) if scale is None else scale)
@@ -76,8 +77,8 @@ def _attend(
     value: Tensor,
     mask: Tensor | None,
     dropout_p: float,
-    diagonal: Any,
-    scale: Any,
+    diagonal: Int | None,
+    scale: float | None,
     grouped: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the weights and the scores."""
@@ -102,7 +103,7 @@ def _math_kernel(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
     is_causal: bool = False, dropout_mask: Tensor | None = None,
     *, scale: float | None = None, enable_gqa: bool = False,
-) -> Any:  # fmt: skip
+) -> Sequence[Tensor | None]:  # fmt: skip
     if dropout_mask is not None:
         return aten._scaled_dot_product_attention_math.default.decompose(
             query, key, value, attn_mask, dropout_p, is_causal, dropout_mask, scale=scale, enable_gqa=enable_gqa
@@ -115,7 +116,7 @@ def _math_kernel(
 def _cpu_kernel(
     query: Tensor, key: Tensor, value: Tensor, dropout_p: float = 0.0, is_causal: bool = False,
     *, attn_mask: Tensor | None = None, scale: float | None = None,
-) -> Any:  # fmt: skip
+) -> Sequence[Tensor | None]:  # fmt: skip
     output, _, scores = _attend(query, key, value, attn_mask, dropout_p, 0 if is_causal else None, scale, True)
     totals = scores.logsumexp(-1)
     return output, totals if attn_mask is None else totals.masked_fill(totals == -math.inf, 0)
@@ -124,24 +125,24 @@ def _cpu_kernel(
 def _flash_kernel(
     query: Tensor, key: Tensor, value: Tensor, dropout_p: float = 0.0, is_causal: bool = False,
     return_debug_mask: bool = False, *, scale: float | None = None,
-) -> Any:  # fmt: skip
+) -> Sequence[Tensor | None]:  # fmt: skip
     diagonal = key.size(-2) - query.size(-2) if is_causal else None  # Its causal mask ends in the last corner.
     output, _, scores = _attend(query, key, value, None, dropout_p, diagonal, scale, True)
     return output, scores.logsumexp(-1), *[None] * 7
 
 
-def _biased_kernel(results: int) -> Any:
+def _biased_kernel(results: int) -> Entry:
     def kernel(
         query: Tensor, key: Tensor, value: Tensor, attn_bias: Tensor | None, compute_log_sumexp: bool,
         dropout_p: float = 0.0, is_causal: bool = False, return_debug_mask: bool = False, *, scale: float | None = None,
-    ) -> Any:  # fmt: skip
+    ) -> Sequence[Tensor | None]:  # fmt: skip
         output = _attend(query, key, value, attn_bias, dropout_p, 0 if is_causal else None, scale, True)[0]
         return output, *[None] * (results - 1)
 
     return kernel
 
 
-_ENTRIES: dict[Any, Any] = {
+_ENTRIES: dict[Operator, Entry] = {
     aten.scaled_dot_product_attention.default: _sdpa,
     aten._scaled_dot_product_attention_math.default: _math_kernel,
     aten._scaled_dot_product_flash_attention_for_cpu.default: _cpu_kernel,
@@ -150,7 +151,7 @@ _ENTRIES: dict[Any, Any] = {
     aten._scaled_dot_product_cudnn_attention.default: _biased_kernel(9),
 }
 # How many leading results of each CUDA kernel its entry gives.
-_RESULTS_COMPUTED: dict[Any, int] = {
+_RESULTS_COMPUTED: dict[object, int] = {
     aten._scaled_dot_product_flash_attention.default: 2,
     aten._scaled_dot_product_efficient_attention.default: 1,
     aten._scaled_dot_product_cudnn_attention.default: 1,

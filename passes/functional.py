@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch.fx.passes.infra.pass_base import PassResult
 
 from refunc.decompose.policy import Policy
@@ -11,7 +9,7 @@ from refunc.decompose.table import Table, read_table
 from refunc.driver.run import is_plainly_functional, run_stage
 from refunc.ops.selection import Selection, read_selection
 
-from .base import GraphPass
+from .base import GraphPass, Subject
 
 
 class Decompose(GraphPass):
@@ -20,7 +18,7 @@ class Decompose(GraphPass):
     def __init__(self, table: Table, *, keep: Selection | None = None) -> None:
         self.policy = Policy(read_table(table), keep=None if keep is None else read_selection(keep, "keep"))
 
-    def call(self, graph: Any) -> PassResult:
+    def call(self, graph: Subject) -> PassResult:
         if not self.policy.table and is_plainly_functional(graph):
             return PassResult(graph, False)
         result = run_stage(graph, None, self.policy)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import operator
-from typing import Any
 
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -25,7 +24,7 @@ from refunc.ops import effects, subgraphs
 from refunc.ops.recorder import SIZE_QUERIES
 from refunc.ops.selection import Selection, read_selection
 
-from .base import GraphPass
+from .base import GraphPass, Subject
 
 _ASSERTIONS = ("aten::_assert", "aten::_functional_assert", "aten::sym_constrain_range")
 
@@ -48,7 +47,7 @@ class Legalize(GraphPass):
             inlined=lambda region: not self._selects(region),
         )
 
-    def call(self, graph: Any) -> PassResult:
+    def call(self, graph: Subject) -> PassResult:
         if not self._illegal(graph):
             return PassResult(graph, False)
         result = run_stage(graph, None, self.policy).graph
@@ -59,7 +58,7 @@ class Legalize(GraphPass):
     def _is_legal(self, node: Node) -> bool:
         return _is_bookkeeping(node) or self._selects(node)
 
-    def _illegal(self, graph: Any) -> list[Node]:
+    def _illegal(self, graph: Subject) -> list[Node]:
         module = module_of(graph)
         closing = set(() if isinstance(graph, ExportedProgram) else scan.write_backs(module))
         nodes = (node for each in subgraphs.all_modules(module) for node in each.graph.nodes)

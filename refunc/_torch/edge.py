@@ -27,4 +27,6 @@ def lenient_edge_verifier() -> type[Verifier]:
     from executorch.exir import EdgeCompileConfig
     from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 
-    return EXIREdgeDialectVerifier(EdgeCompileConfig(_check_ir_validity=False), class_only=True)
+    verifier = EXIREdgeDialectVerifier(EdgeCompileConfig(_check_ir_validity=False), class_only=True)
+    verifier.dialect = "TRAINING"  # The only one in which torch takes a write. Each call makes a class of its own.
+    return verifier

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, TypeVar
 
+import sympy
 import torch
 from torch.export import ExportedProgram, ModuleCallEntry
 from torch.export.graph_signature import (
+    ArgumentSpec,
     ExportGraphSignature,
     InputKind,
     InputSpec,
@@ -42,12 +44,12 @@ def input_specs(program: ExportedProgram, module: GraphModule) -> dict[Node, Inp
     return dict(zip(module.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs))
 
 
-def state_examples(program: ExportedProgram, module: GraphModule) -> dict[Node, Any]:
+def state_examples(program: ExportedProgram, module: GraphModule) -> dict[Node, object]:
     state = {**program.constants, **program.state_dict}
     return {slot: state[spec.target] for slot, spec in input_specs(program, module).items() if spec.target in state}
 
 
-def user_examples(program: ExportedProgram, module: GraphModule, given: Any) -> dict[Node, Any]:
+def user_examples(program: ExportedProgram, module: GraphModule, given: object) -> dict[Node, object]:
     """The example for each user input: those given, as args or as (args, kwargs), or the program's own."""
     slots = [slot for slot, spec in input_specs(program, module).items() if spec.kind is InputKind.USER_INPUT]
     examples = program.example_inputs if given is None else given
@@ -83,7 +85,7 @@ def watched_names(program: ExportedProgram) -> list[str]:
     return [argument.name for argument in _preserved_arguments(program.module_call_graph) if argument.name]
 
 
-def _preserved_arguments(calls: Sequence[ModuleCallEntry]) -> list[Any]:
+def _preserved_arguments(calls: Sequence[ModuleCallEntry]) -> list[ArgumentSpec]:
     signatures = (entry.signature for entry in calls if entry.signature)
     return [argument for each in signatures for argument in (*each.inputs, *each.outputs)]
 
@@ -180,7 +182,7 @@ def _has_unread_effect(module: GraphModule) -> bool:
 def _ordered_outputs(program: ExportedProgram, module: GraphModule, mutated: Sequence[InputSpec]) -> list[OutputSpec]:
     """Name each output by position, then move the new mutations before the user's outputs."""
     output = module.graph.output_node()
-    results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+    results = subgraphs.results_of(module)
     specs = list(map(_own, program.graph_signature.output_specs))
     specs += [OutputSpec(kind, TensorArgument(""), target) for kind, target in map(_mutation, mutated)]
     for spec, result in zip(specs, results):
@@ -220,7 +222,7 @@ def private_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 def _lift_constants(scope: Scope, specs: dict[Node, InputSpec], constants: dict[str, Any], taken: set[str]) -> None:
     graph = scope.graph
-    lifted: dict[Any, Node] = {}
+    lifted: dict[object, Node] = {}
     first_user_input = next((slot for slot, spec in specs.items() if spec.kind is InputKind.USER_INPUT), None)
     for node in tensor_attributes(scope.module):
         tensor = scope.attribute(node)
@@ -236,7 +238,7 @@ def _lift_constants(scope: Scope, specs: dict[Node, InputSpec], constants: dict[
         graph.erase_node(node)
 
 
-def _new_ranges(scope: Scope, known: Mapping[Any, Any]) -> dict[Any, Any]:
+def _new_ranges(scope: Scope, known: Container[sympy.Symbol]) -> dict[sympy.Symbol, _torch.ValueRanges]:
     """The ranges of the data-dependent sizes that table entries brought in."""
     shape_env = scope.fakes.shape_env
     bound = (symbol for node in scope.graph.nodes for symbol in node.meta.get("unbacked_bindings") or ())

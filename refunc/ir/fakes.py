@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import sympy
 import torch
@@ -114,8 +114,8 @@ class Fakes:
 
 
 def share_storage(a: object, b: object) -> bool:
-    return _has_storage(a) and _has_storage(b) and _torch.storage_id(a) == _torch.storage_id(b)  # type: ignore[arg-type]
+    return _has_storage(a) and _has_storage(b) and _torch.storage_id(a) == _torch.storage_id(b)
 
 
-def _has_storage(value: object) -> bool:
+def _has_storage(value: object) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
