@@ -15,7 +15,8 @@ from refunc.driver.reinplace import reinplace
 from refunc.driver.run import functionalize
 from refunc.driver.verify import verify
 from refunc.errors import MismatchError, NotFunctionalError, RefuncError, RefuncWarning, UnsupportedWriteError
-from refunc.frontends.aot import aot_export_module, backend
+from refunc.frontends.aot import aot_export_module
+from refunc.frontends.compile_backend import backend
 from refunc.frontends.export import export
 from refunc.frontends.run_decompositions import run_decompositions
 from refunc.frontends.tracer_tables import functional_decompositions

@@ -20,7 +20,6 @@ from refunc.errors import InputError, UnsupportedWriteError
 from refunc.frontends import tracer_tables
 from refunc.frontends.aot_errors import failures_explained
 from refunc.frontends.capture import Prepared, Runner
-from refunc.frontends.compile_backend import backend as backend
 from refunc.frontends.module_state import StateChanges, left_as_it_was
 from refunc.ir.layout import layout_of
 from refunc.ir.modes import Mode

@@ -19,7 +19,7 @@ from refunc.ir.scope import Scope, is_input
 from refunc.ir.value import Value
 from refunc.ops import effects, subgraphs
 from refunc.reinplacing.plan import Plan
-from refunc.reinplacing.runtime import Runtime
+from refunc.reinplacing.runtime import Runtime, Values
 from refunc.reinplacing.sweep import InPlace
 from refunc.reinplacing.updates import Part
 
@@ -37,9 +37,13 @@ def apply_plan(plan: Plan, runtime: Runtime, watched: Iterable[str] = ()) -> dic
     def value(node: Node) -> Value:
         return draft.replaced.get(node) or draft.existing(node)
 
-    for decision in plan.updates:
-        if not decision.update.is_region:
-            _draft_update(draft, liveness, runtime, decision)
+    decisions = {each.update.node: each for each in plan.updates if not each.update.is_region}
+    for node in scope.position:
+        draft.at(node)
+        if node in decisions:
+            _draft_update(draft, value, liveness, runtime, decisions[node])
+        elif cheaper := runtime.read(draft, value, node):
+            draft.replaced[node] = cheaper
     for write_back in plan.finished:
         if write_back.slot is None:
             draft.replaced[write_back.node] = value(write_back.node.all_input_nodes[0])
@@ -59,12 +63,8 @@ def apply_plan(plan: Plan, runtime: Runtime, watched: Iterable[str] = ()) -> dic
     return renamed
 
 
-def _draft_update(draft: Draft, liveness: Liveness, runtime: Runtime, decision: InPlace) -> None:
-    def value(node: Node) -> Value:
-        return draft.replaced.get(node) or draft.existing(node)
-
+def _draft_update(draft: Draft, value: Values, liveness: Liveness, runtime: Runtime, decision: InPlace) -> None:
     update, node = decision.update, decision.update.node
-    draft.at(node)
     own = [info for slot, info in enumerate(liveness.scope.parts(node)) if not update.targets.keys() & {None, slot}]
     count = len(effects.signature(update.call.op).returns) if update.call else 0
     results = (own[0] if count == 1 else tuple(own)) if own and count else None

@@ -7,6 +7,7 @@ of the new contents is taken afresh.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -115,6 +116,24 @@ class Portable(Runtime):
     def can_take(self, place: Place) -> bool:
         route = place.route()
         return route is not None and all(isinstance(step, Select | Slice | Reshape) for step in route[1])
+
+    def read(self, draft: Draft, values: Values, node: Node) -> Value | None:
+        """To pick a few positions of one layer, pick them from all layers first. A layer is a copy here."""
+        if _torch.aten_op(node.target) is not aten.index_select.default or len(node.args) != 3:
+            return None
+        layer, index = (values(each) for each in leaves(node.args, Node))
+        dim, result = node.args[1], draft.scope.layout(node)
+        if _torch.aten_op(layer.target) is not aten.select_copy.int or not isinstance(dim, int) or not result.rank:
+            return None
+        state, along, position = layer.args
+        if not isinstance(state, Value) or state.node is None or not isinstance(along, int):
+            return None
+        size = [*result.size[:along], state.layout.size[along], *result.size[along:]]
+        if math.prod(map(example, size)) >= example(layer.layout.numel):
+            return None
+        dim %= result.rank
+        picked = self._call(draft, aten.index_select.default, state, dim + (dim >= along), index, size=size)
+        return self._call(draft, aten.select_copy.int, picked, along, position, size=result.size)
 
     def write(self, draft: Draft, values: Values, call: Call, places: Mapping[Part, Place], results: Info) -> Value:
         place = places[call.named["self"]]

@@ -21,7 +21,7 @@ from refunc.aliasing.subgraph_links import inner_scope
 from refunc.ir.scope import Scope, is_input
 from refunc.ir.sizes import same_shape
 from refunc.ops import subgraphs
-from refunc.ops.higher_order.rule import Rule, Runs
+from refunc.ops.higher_order.rule import Runs
 from refunc.reinplacing import wrappers
 from refunc.reinplacing.updates import JOINS, Part, Update, update_of
 
@@ -73,7 +73,8 @@ def region_of(aliases: AliasGraph, node: Node) -> tuple[AliasGraph, list[WriteBa
     """
     if (region_of, aliases, node) not in aliases.scope.cache:
         flow, found = subgraphs.flow_of(node), None
-        sets_mode = flow.runs is Runs.ONCE and subgraphs.rule_of(node).mode is not Rule.mode
+        rule = subgraphs.rule_of(node)
+        sets_mode = flow.runs is Runs.ONCE and (rule.grad is not None or rule.autocast)
         if sets_mode and len(flow.bodies[0].users) == 1 and isinstance(node.meta.get("val"), list | tuple):
             body = subgraphs.body_of(flow.bodies[0])
             inner = AliasGraph(inner_scope(aliases, node, body), aliases.describe)

@@ -26,6 +26,7 @@ from refunc.ops.steps import Detach
 from refunc.reinplacing import wrappers
 
 aten = torch.ops.aten
+_REMEDY = " (for inference, call requires_grad_(False) on the model before it is traced)"
 
 
 @dataclass
@@ -55,7 +56,7 @@ class Gradients:
         savers += [history.saver] if history.saver else []
         history.saver = min(savers, key=self.scope.position.__getitem__, default=None)
         history.tracked |= any(tensor in self._needed for _, tensor in made)
-        leaves_ = (tensor for _, tensor in made if is_input(tensor) and tensor in self._needed)
+        leaves_ = (tensor for _, tensor in made if tensor in self.scope.grad_inputs)
         history.obstacle = history.obstacle or next(leaves_, None) or self._obstacle(uses)
 
     def objection(self, node: Node, target: Node, place: Place, uses: list[Use], write_back: Node | None) -> str | None:
@@ -64,7 +65,7 @@ class Gradients:
             return None
         history = self._histories[place.top]
         if history.saver and self.scope.position[history.saver] <= self.scope.position[node]:
-            return f"`{history.saver.name}` saves the old value for the backward pass"
+            return f"`{history.saver.name}` saves the old value for the backward pass{_REMEDY}"
         if node in self._needed:
             obstacle = history.obstacle or self._obstacle(uses)
         else:  # In place, the result would have the target's history.
@@ -72,7 +73,9 @@ class Gradients:
             seeing = (user for user, tensor in tracking if not self._is_detached(tensor))
             obstacle = next(seeing, None) if history.tracked and not self._is_detached(target) else None
             history.obstacle = history.obstacle or (node if history.tracked else None)
-        return f"autograd would not give the same gradients, because of `{obstacle.name}`" if obstacle else None
+        return (
+            f"autograd would not give the same gradients, because of `{obstacle.name}`{_REMEDY}" if obstacle else None
+        )
 
     def _is_detached(self, tensor: Node) -> bool:
         return any(isinstance(step, Detach) for step in self.aliases.locate(tensor).steps)
@@ -92,8 +95,8 @@ class Gradients:
 
     def _nodes_needing_grad(self) -> set[Node]:
         """Erring on the side of too many. A write passes its need on to all that is read later."""
-        nodes = set(self.scope.grad_inputs)
-        for node in self.scope.position:
+        nodes, position = set(self.scope.grad_inputs), self.scope.position
+        for node in position:
             if "val" not in node.meta or nodes.isdisjoint(node.all_input_nodes):
                 continue
             differentiable = any(map(_is_differentiable, leaves(self.scope.info(node), Layout)))
@@ -101,8 +104,8 @@ class Gradients:
             if differentiable and (self._tracks(node) or (self.aliases.sources(node) and not is_detach)):
                 nodes.add(node)
                 for target in self.aliases.written(node):
-                    root = self.aliases.locate(target).root
-                    nodes.update(each for each in (root, *self.aliases.users(root)) if each.op != "output")
+                    users = self.aliases.users(self.aliases.locate(target).root)
+                    nodes.update(each for each in users if position[each] > position[node] and each.op != "output")
         return nodes
 
     def _saved_by(self, node: Node) -> set[Node]:

@@ -59,6 +59,10 @@ class Runtime:
             draft.memo[part] = value
         return draft.memo[part]
 
+    def read(self, draft: Draft, values: Values, node: Node) -> Value | None:
+        """Draft a cheaper form of a call that reads an updated view, if the runtime has one."""
+        return None
+
     def write(self, draft: Draft, values: Values, call: Call, places: Mapping[Part, Place], results: Info) -> Value:
         """Draft the call. `results` are those that it has besides its target."""
 

@@ -21,7 +21,7 @@ aten = torch.ops.aten
 
 
 def is_wrapper(node: Node) -> bool:
-    return subgraphs.name_of(node) in ("auto_functionalized", "auto_functionalized_v2")
+    return subgraphs.rule_of(node).copies_for_op
 
 
 def counts_from_storage(node: Node) -> bool:

@@ -8,6 +8,7 @@ import statistics
 import sys
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -76,7 +77,7 @@ def in_eager(rounds, names):
         graph, args = flat_graph(WORKLOADS[name])
         tools = (lambda graph, args: graph, lambda graph, args: refunc.reinplace(graph), by_fx, by_inductor)
         graphs = [graph, *(tool(refunc.functionalize(graph), args) for tool in tools)]
-        calls = [lambda each=each, args=args: each(*args) for each in graphs]
+        calls = [partial(each, *args) for each in graphs]
         # Apart, since freeing a copy of the state slows down whichever call comes next.
         mutating, back = milliseconds(calls[0:3:2], 3 * rounds)
         functional, fx, inductor = milliseconds([calls[1], *calls[3:]], rounds)
@@ -92,7 +93,7 @@ def compiled(rounds, names=WORKLOADS):
         build = WORKLOADS[name]
         args = build()[1]
         programs = torch.export.export(build()[0], args), refunc.reinplace(refunc.export(build()[0], args))
-        calls = [lambda run=torch.compile(each.module()), args=args: run(*args) for each in programs]
+        calls = [partial(torch.compile(each.module()), *args) for each in programs]
         times = milliseconds(calls, 3 * rounds)
         cells = (f"{ms:.3g} / {allocated(call).peak / 2**20:.3g}" for ms, call in zip(times, calls))
         row(name, *cells, f"{times[1] / times[0]:.2f}")

@@ -58,13 +58,27 @@ def read_before_and_after(self, x, position):
     return self.cache - old
 
 
+def replaced(self, x, position):
+    self.cache.copy_(torch.ops.aten.slice_scatter(self.cache, x[0].expand(3, 1, 2, 6, 3), 0))
+    return self.cache.sum(3)
+
+
 def scaled(self, x, position):
     self.cache.mul_(0.5)
     self.cache[:, :, :, position] = x
     return self.cache.sum(3)
 
 
-IN_PLACE = [by_index, by_index_copy, layer_by_layer, by_slice, from_a_start, by_number]
+IN_PLACE = [
+    by_index,
+    by_index_copy,
+    layer_by_layer,
+    by_slice,
+    from_a_start,
+    by_number,
+    accumulating,
+    read_before_and_after,
+]
 CALLS = [(torch.full((2, 3), float(n)).cumsum(1), torch.tensor(at)) for n, at in enumerate(([1, 4], [-1, 0], [2, 3]))]
 
 
@@ -85,7 +99,7 @@ def on_device(edge, *passes):
 
 
 @pytest.mark.filterwarnings("ignore:Mutation on a buffer")
-@pytest.mark.parametrize("forward", [*IN_PLACE, accumulating, read_before_and_after, scaled])
+@pytest.mark.parametrize("forward", [*IN_PLACE, replaced, scaled])
 def test_pte_equals_eager(forward):
     exir = pytest.importorskip("executorch.exir")
     eager = build(forward)
