@@ -61,7 +61,7 @@ def _scores(query: Tensor, key: Tensor, mask: Tensor | None, scale: float | None
     scores = scores * (1 / torch.sym_sqrt(torch.sym_float(query.size(-1))) if scale is None else scale)
     masks = [] if mask is None else [mask]
     if diagonal is not None:
-        rows = torch.arange(diagonal, diagonal + query.size(-2), device=query.device)
+        rows = aten.arange.start(diagonal, diagonal + query.size(-2), device=query.device)
         masks.append(torch.arange(key.size(-2), device=query.device) <= rows.unsqueeze(-1))
     for each in masks:
         if each.dtype is torch.bool:

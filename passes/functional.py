@@ -9,7 +9,7 @@ from refunc.decompose.table import Table, read_table
 from refunc.driver.run import is_plainly_functional, run_stage
 from refunc.ops.selection import Selection, read_selection
 
-from .base import GraphPass, Subject
+from .base import GraphPass, Subject, pass_result
 
 
 class Decompose(GraphPass):
@@ -20,9 +20,9 @@ class Decompose(GraphPass):
 
     def call(self, graph: Subject) -> PassResult:
         if not self.policy.table and is_plainly_functional(graph):
-            return PassResult(graph, False)
+            return pass_result(graph, False)
         result = run_stage(graph, None, self.policy)
-        return PassResult(result.graph if result.modified else graph, result.modified)
+        return pass_result(result.graph if result.modified else graph, result.modified)
 
 
 class Refunctionalize(Decompose):

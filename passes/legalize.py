@@ -24,7 +24,7 @@ from refunc.ops import effects, subgraphs
 from refunc.ops.recorder import SIZE_QUERIES
 from refunc.ops.selection import Selection, read_selection
 
-from .base import GraphPass, Subject
+from .base import GraphPass, Subject, pass_result
 
 _ASSERTIONS = ("aten::_assert", "aten::_functional_assert", "aten::sym_constrain_range")
 
@@ -49,11 +49,11 @@ class Legalize(GraphPass):
 
     def call(self, graph: Subject) -> PassResult:
         if not self._illegal(graph):
-            return PassResult(graph, False)
+            return pass_result(graph, False)
         result = run_stage(graph, None, self.policy).graph
         if left := self._illegal(result):
             raise DecompositionError(_listing(left))
-        return PassResult(result, True)
+        return pass_result(result, True)
 
     def _is_legal(self, node: Node) -> bool:
         return _is_bookkeeping(node) or self._selects(node)

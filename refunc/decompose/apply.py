@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Hashable, Sequence
+
 import torch
 from torch.fx import Node
 
@@ -46,12 +48,18 @@ def _decomposed(builder: Builder, sweep: Substitution, node: Node, loose_outputs
             fragment = builder.for_node(scope, node, op, call, like=scope.info(node))
     if fragment is None:
         return None
+    written = _written_in_place(scope) if builder.policy.keep and not builder.is_nested else ()
+    shares = bool(written) and _is_view(scope, node, op)
+    if shares and not fragment.returns_views and _any_in(scope, aliases_of(scope).sources(node), written):
+        return None  # A copy would miss the writes that are kept.
     result = sweep.inline(node, fragment, inputs)
     owners = {each.owner for each in leaves(inputs, Value)}
     borrowed = [each for each in leaves(result, Value) if each.owner in owners and isinstance(each.info, Layout)]
-    if not borrowed or _is_view(scope, node, op) or not aliases_of(scope).escapes(node):
+    if not borrowed or _is_view(scope, node, op):
         return Replacement(result)
-    # The op gave a new tensor, so an output must not come to alias the entry's argument.
+    if not (aliases_of(scope).escapes(node) or _any_in(scope, node.all_input_nodes, written)):
+        return Replacement(result)
+    # The op gave a new tensor, so neither an output nor a later write may reach the entry's argument through it.
     if op is torch.ops.aten.clone.default:
         return None
     copies = {each: emit.copy(sweep.draft, each, each.layout.dense) for each in borrowed}
@@ -79,14 +87,24 @@ def _is_view(scope: Scope, node: Node, op: Operator) -> bool:
     return declared or bool(aliases_of(scope).sources(node))
 
 
+def _written_in_place(scope: Scope) -> set[Hashable]:
+    """The allocations that the graph still writes to."""
+    if _written_in_place not in scope.cache:
+        found, aliases = scan.suspects(scope.module), aliases_of(scope)
+        targets = (target for node in (*found.writes, *found.higher_order) for target in aliases.written(node))
+        scope.cache[_written_in_place] = {each for target in targets for each in aliases.allocations(target)}
+    return scope.cache[_written_in_place]
+
+
+def _any_in(scope: Scope, nodes: Sequence[Node], allocations: Collection[Hashable]) -> bool:
+    tensors = (node for node in nodes if allocations and isinstance(scope.info(node), Layout))
+    return any(not aliases_of(scope).allocations(node).isdisjoint(allocations) for node in tensors)
+
+
 def _shows_written_input(scope: Scope, node: Node) -> bool:
     """Whether the node is a view that escapes, of an input that the graph ends by copying into."""
     if _shows_written_input not in scope.cache:
         written = (each.all_input_nodes[0] for each in scan.write_backs(scope.module))
         scope.cache[_shows_written_input] = {aliases_of(scope).locate(each).allocation for each in written}
     targets, aliases = scope.cache[_shows_written_input], aliases_of(scope)
-    return (
-        bool(targets)
-        and any(aliases.locate(each).allocation in targets for each in aliases.sources(node))
-        and aliases.escapes(node)
-    )
+    return bool(targets) and _any_in(scope, aliases.sources(node), targets) and aliases.escapes(node)

@@ -96,6 +96,13 @@ class Fragment:
     def data_dependent(self) -> bool:
         return any(node.meta.get("unbacked_bindings") for node in self.scope.graph.nodes)
 
+    @cached_property
+    def returns_views(self) -> bool:
+        """Whether every tensor in the result lies in the storage of an argument."""
+        results = self.scope.graph.output_node().all_input_nodes
+        roots = (aliases_of(self.scope).locate(each).root for each in results if type(self.scope.info(each)) is Layout)
+        return all(root.op == "placeholder" for root in roots)
+
     def holds_only(self, legal: Selector) -> bool:
         if legal not in self.scope.cache:
             nodes = (node for each in subgraphs.all_modules(self.scope.module) for node in each.graph.nodes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from refunc._torch import OpOverload
@@ -30,7 +30,7 @@ class Guards(enum.Enum):
 
 @dataclass(frozen=True)
 class Policy:
-    table: dict[Operator, Entry] = field(default_factory=dict)
+    table: Mapping[Operator, Entry] = field(default_factory=dict)
     composites: Composites = Composites.AS_IN_GRAPH
     guards: Guards = Guards.OWN
     only: Selector | None = None  # Which nodes of the caller's graph to decompose, if not all.

@@ -6,19 +6,22 @@ import bisect
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
-from torch.fx import Node
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
 
 from refunc.decompose.fragments import DECOMPOSED_FROM
 from refunc.decompose.policy import Policy
 from refunc.decompose.table import name_of
 from refunc.driver.compare import compare
 from refunc.driver.run import run_stage
-from refunc.driver.workspace import Graph, module_of
+from refunc.driver.workspace import module_of
 from refunc.errors import MismatchError, located
 from refunc.ops import subgraphs
 
 
-def entry_at_fault(graph: Graph, policy: Policy, args: Sequence[object], kwargs: Mapping[str, object] | None) -> str:
+def entry_at_fault(
+    graph: GraphModule | ExportedProgram, policy: Policy, args: Sequence[object], kwargs: Mapping[str, object] | None
+) -> str:
     """Lines that name the first entry and node to change the result, found by bisection. Empty if no entry does."""
     met: dict[tuple[str, object], Node] = {}
 

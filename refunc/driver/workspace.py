@@ -22,7 +22,7 @@ from refunc.ir.scope import Scope
 from refunc.ops import propagate, subgraphs
 from refunc.removal.exits import CopyBack, Exit
 
-Graph = TypeVar("Graph", GraphModule, ExportedProgram)
+Graph = TypeVar("Graph", bound=GraphModule | ExportedProgram)
 
 
 def module_of(graph: object) -> GraphModule:

@@ -114,14 +114,14 @@ class Recorder(_torch.TorchDispatchMode):
                 return result
         if _torch.is_composite(op) and not self.keep(op) and op is not aten.detach_.default:
             return self._open(op, args, kwargs)
-        drafted = mapped(self.value_of, (args, kwargs))
+        given, named = mapped(self.value_of, (args, kwargs))
         if op in _LIFTS and not isinstance(args[0], _torch.FakeTensor):
             result = op(*args)  # A literal is a new tensor on every call.
-            return self._gave(self.draft.call(aten.lift_fresh_copy.default, *drafted, described(result)), result)
+            return self._gave(self.draft.call(aten.lift_fresh_copy.default, given, named, described(result)), result)
         args, kwargs = mapped(self._faked, (args, kwargs))
         tensors, needed = leaves((args, kwargs), torch.Tensor), must_run(op, args, kwargs)
         result, (info, shares) = self._run(op, args, kwargs, tensors, repeatable=not needed)
-        call = self.draft.call(op, *drafted, info, None if shares is None else self._tensor_value(tensors[shares]))
+        call = self.draft.call(op, given, named, info, None if shares is None else self._tensor_value(tensors[shares]))
         call.live = needed
         if needed and effects.call_writes(op, args, kwargs):
             self.written_at.append((op, _calling_line()))
@@ -179,9 +179,9 @@ class Recorder(_torch.TorchDispatchMode):
             writing.append(writes)
             return self.draft.attribute(body, body, "subgraph")
 
-        arguments = mapped(drafted, (args, kwargs))
+        given, named = mapped(drafted, (args, kwargs))
         result = op(*args, **kwargs)
-        call = self.draft.call(op, *arguments, described(result))
+        call = self.draft.call(op, given, named, described(result))
         call.live = True
         if any(writing):
             self.written_at.append((op, _calling_line()))
@@ -190,7 +190,7 @@ class Recorder(_torch.TorchDispatchMode):
     def _gave(self, call: Value, result: object) -> object:
         shape_env = self.draft.fakes.shape_env
         if shape_env is not None and shape_env.pending_fresh_unbacked_symbols:
-            self.draft.introduce(call, compute_unbacked_bindings(shape_env, result))
+            self.draft.introduce(call, compute_unbacked_bindings(shape_env, result) or {})
         self.bind(result, call)
         return result
 

@@ -32,7 +32,7 @@ class Analysis:
         own, brought = findings.by_cause(self.writes)
         lines = []
         if own:
-            rows = [("write", "op", "storage", "through", "source")]
+            rows: list[Sequence[str]] = [("write", "op", "storage", "through", "source")]
             for write in own:
                 through = " > ".join(view.name for view in write.path) or "-"
                 rows.append((write.node.name, op_name(write.node.target), write.base.name, through, _source(write)))

@@ -244,3 +244,16 @@ def test_whole_default_table_leaves_core_ops():
 def test_packet_keys_and_torch_helpers():
     table = get_decompositions([aten.hardswish, aten.hardswish_])
     assert "hardswish" not in ops(decomposed(lambda x: F.hardswish(x * 2, inplace=True), table, torch.randn(3)))
+
+
+def test_a_kept_write_reaches_what_it_reached_before_the_table():
+    def fn(x):
+        y = x.sin()
+        before, row, other = y * 1, y[0], x.cos()[0]
+        row.relu_()
+        return before + y + other
+
+    table = {aten.mul.Tensor: lambda x, one: x, aten.select.int: lambda x, dim, i: x.narrow(dim, i, 1).sum(dim)}
+    result = refunc.passes.Decompose(table, keep=[aten.relu_])(trace(fn, torch.ones(2, 3))).graph_module
+    assert [ops(result).count(name) for name in ("relu_", "select", "mul", "clone")] == [1, 1, 0, 1]
+    assert_same_call(fn, result, (torch.randn(2, 3),))
