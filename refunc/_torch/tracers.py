@@ -28,6 +28,7 @@ class AotLimit(enum.Enum):
     SHARED_STORAGE = ("aliased inputs that are mutated", "duplicated inputs that are mutated")
     WRITE_WITH_GRADIENT = ("requires gradients, and received a mutation",)
     RESHAPED_INPUT = ("received a metadata mutation",)
+    REAL_TENSOR = ("Please convert all Tensors to FakeTensors",)
     SUBCLASS = ("not currently supported with traceable tensor subclass",)
 
 

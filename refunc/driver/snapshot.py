@@ -14,7 +14,7 @@ from refunc import _torch
 
 _ATOMS = (int, float, complex, str, bytes, type(None), torch.Tensor, type, types.ModuleType)
 # A logger, a lock or a queue is shared with the rest of the process, and is no state of the model.
-_FOREIGN = {*sys.stdlib_module_names, "torch"}
+_FOREIGN = {*sys.stdlib_module_names, "torch", "sympy"}
 _Members = Iterable[tuple[object, object]]
 
 

@@ -20,7 +20,7 @@ from refunc.errors import InputError, UnsupportedWriteError
 from refunc.frontends import tracer_tables
 from refunc.frontends.aot_errors import failures_explained
 from refunc.frontends.capture import Prepared, Runner
-from refunc.frontends.module_state import StateChanges, left_as_it_was
+from refunc.frontends.module_state import StateChanges
 from refunc.ir.layout import layout_of
 from refunc.ir.modes import Mode
 from refunc.ir.nested import leaves
@@ -52,7 +52,7 @@ def aot_export_module(
     policy = Policy(early, Composites.KEPT if pre_dispatch else Composites.SEARCHED)
     changes = StateChanges(mod)
     prepared: torch.nn.Module | None = None
-    with left_as_it_was(mod), failures_explained():
+    with changes.undone(), failures_explained():
         if isinstance(mod, GraphModule) and not kwargs and _traced_for(mod, args, dynamic_shapes):
             mode = Mode(grad=trace_joint or (pre_dispatch and torch.is_grad_enabled()))
             with contextlib.suppress(UnsupportedWriteError):  # It comes again below, unless torch can take over.

@@ -15,6 +15,8 @@ _LIMITS = {
     "the signature of a joint graph cannot describe. Do that write outside the graph, or use refunc.backend.",
     _torch.AotLimit.RESHAPED_INPUT: "the model changes the shape or strides of an input or buffer in place, which no "
     "graph signature can describe. Use the out-of-place view, or refunc.backend.",
+    _torch.AotLimit.REAL_TENSOR: "the model uses a tensor that is no input, parameter or buffer, which AOTAutograd "
+    "cannot trace. Register it as a buffer, or use refunc.export.",
     _torch.AotLimit.SUBCLASS: "aot_export_module takes no tensor subclass. Use refunc.export or refunc.backend.",
 }
 

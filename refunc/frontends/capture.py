@@ -80,17 +80,12 @@ class Runner:
     def _run(self, state: Mapping[str, torch.Tensor], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         """One call of the model with these weights, whose assignments become writes. The model is put back."""
         mod, changes = self.changes.mod, self.changes
-        weights = state_of(mod)
-        _torch.swap_in(mod, state)
-        before = changes.begin()
-        try:
+        with changes.undone(), changes.watch:
+            _torch.swap_in(mod, state)
+            changes.begin()
             if self.joint:  # The backward may need the value that an assignment replaces.
                 _torch.swap_in(mod, {path: state[path].clone() for path in changes.assigned if path in state})
-            with changes.watch:
-                return changes.finish(mod(*args, **kwargs))
-        finally:
-            before.restore()
-            _torch.swap_in(mod, weights)
+            return changes.finish(mod(*args, **kwargs))
 
     def _run_unless_it_writes(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         """None at the first call that needs a capture, before torch has seen it."""
@@ -108,11 +103,13 @@ class Runner:
 
         try:
             with self.early.applied(inspect):
-                return self._run(state_of(self.changes.mod), args, kwargs)
+                results = self._run(state_of(self.changes.mod), args, kwargs)
         except RefuncError:
             raise
         except (Stop, Exception):  # A failure of the model's own comes again.
             return None
+        may_write_later = self.joint and handover.has_custom_backward(pytree.tree_leaves(results))
+        return None if may_write_later else results
 
     def _functional_graph(self, flat: list[object], in_spec: pytree.TreeSpec) -> GraphModule | None:
         """None if the model's writes are left to torch."""

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.overrides import TorchFunctionMode
 
 from refunc import _torch
 from refunc.decompose.policy import Policy
@@ -19,9 +19,8 @@ from refunc.driver.run import run_stage
 from refunc.errors import InputError, RefuncError, UnsupportedWriteError, brief
 from refunc.frontends import handover, state_names
 from refunc.frontends.dropout_fix import traced_truly
-from refunc.frontends.module_state import StateChanges, left_as_it_was
+from refunc.frontends.module_state import StateChanges
 from refunc.ir.modules import state_of
-from refunc.ir.nested import leaves
 from refunc.ops.selection import Selection, read_selection
 
 
@@ -53,7 +52,6 @@ def export(
         tuple(args),
         dict(kwargs or {}),
         dynamic_shapes=dynamic_shapes,
-        strict=strict,
         preserve_module_call_signature=tuple(preserve_module_call_signature),
     )
 
@@ -64,6 +62,8 @@ def export(
         constants = state_names.constants_of(traced)
         return program, {name: constants[name] for name in state_names.written(program) if name in constants}
 
+    if strict:
+        _check_for_dynamo(stock, changes)
     program, plain = lowered({})
     paths = state_names.paths_in(mod)
     promoted = {} if strict else state_names.for_buffers(plain, paths, mod)
@@ -84,18 +84,30 @@ def _functional(traced: ExportedProgram, policy: Policy) -> ExportedProgram:
         return run_stage(handover.functionalized_by_torch(traced, policy, refusal), None, policy).graph
 
 
+def _check_for_dynamo(stock: Callable[..., ExportedProgram], changes: StateChanges) -> None:
+    """A strict export drops what the model does to itself, so another trace has to show that."""
+    with contextlib.suppress(RefuncError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        _trace(stock, changes, {}, strict=False)
+    if changes.assigned:
+        raise UnsupportedWriteError(
+            f"the model assigns `{changes.assigned[0]}`, which a strict export forgets. "
+            "Write into it with copy_, or export with strict=False."
+        )
+
+
 def _trace(
-    stock: Callable[[], ExportedProgram], changes: StateChanges, promoted: Mapping[str, torch.Tensor], strict: bool
+    stock: Callable[..., ExportedProgram], changes: StateChanges, promoted: Mapping[str, torch.Tensor], strict: bool
 ) -> ExportedProgram:
     try:
-        with left_as_it_was(changes.mod), _writes_undone():
-            if strict:  # Dynamo follows the model's state itself.
-                return stock()
+        with changes.undone():
+            if strict:
+                return stock(strict=True)
             changes.borrowed = promoted
             for name, tensor in promoted.items():
                 changes.mod.register_buffer(name, tensor)
             with _following(changes):
-                return stock()
+                return stock(strict=False)
     except RefuncError:
         raise
     except Exception as error:
@@ -126,17 +138,18 @@ def _following(changes: StateChanges) -> Iterator[None]:
         if depth:
             return results
         results = changes.finish(results)
-        _overrule_assignments(mod, changes.before.values)
+        _overrule_assignments(changes)
         return results
 
     with mod.register_forward_pre_hook(begin, prepend=True), mod.register_forward_hook(finish), changes.watch:
         yield
 
 
-def _overrule_assignments(mod: torch.nn.Module, before: Mapping[str, object]) -> None:
+def _overrule_assignments(changes: StateChanges) -> None:
     """torch copies the last value assigned to each buffer of the root, and can get it wrong. Make that a no-op."""
+    mod = changes.mod
     for name in _torch.buffer_names(mod):
-        old = before.get(name)
+        old = changes.before.values.get(name)
         if getattr(mod, name) is old:
             continue
         if not isinstance(old, torch.Tensor):
@@ -144,44 +157,5 @@ def _overrule_assignments(mod: torch.nn.Module, before: Mapping[str, object]) ->
                 f"the model gives the buffer `{name}` its first value, which torch.export cannot describe. "
                 "Register it with a tensor of its full size."
             )
-        setattr(mod, name, old.detach())
-
-
-class _Backups(TorchFunctionMode):
-    """Saves the storage of each real tensor that traced code uses, before its first use."""
-
-    def __init__(self) -> None:
-        self.saved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-
-    def __torch_function__(
-        self,
-        function: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        if not torch.compiler.is_dynamo_compiling() and _torch.tracing_before_dispatch():
-            for tensor in leaves((args, kwargs), torch.Tensor):
-                if type(tensor) in (torch.Tensor, torch.nn.Parameter):
-                    self._save(tensor)
-        return function(*args, **(kwargs or {}))
-
-    def _save(self, tensor: torch.Tensor) -> None:
-        with _torch.isolated():
-            if _torch.holds_plain_data(tensor) and _torch.storage_id(tensor) not in self.saved:
-                whole = _torch.storage_bytes(tensor)
-                self.saved[_torch.storage_id(tensor)] = whole, whole.clone()
-
-
-@contextlib.contextmanager
-def _writes_undone() -> Iterator[None]:
-    """torch.export really performs some writes to a tensor that is neither a parameter nor a buffer."""
-    backups = _Backups()
-    try:
-        with backups:
-            yield
-    finally:
-        with _torch.isolated():
-            for whole, backup in backups.saved.values():
-                if not torch.equal(whole, backup):
-                    whole.copy_(backup)
+        is_written = name in changes.assigned and not old.requires_grad
+        setattr(mod, name, old if is_written else old.detach())  # It must be the result of a call.

@@ -9,75 +9,20 @@ from __future__ import annotations
 import contextlib
 import enum
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from refunc import _torch
 from refunc._torch import pytree
 from refunc.driver.snapshot import Snapshot
 from refunc.errors import RefuncWarning, UnsupportedWriteError
+from refunc.frontends.watch import Watch
 from refunc.ir.fakes import share_storage
-from refunc.ir.layout import layout_of
-from refunc.ir.nested import leaves, mapped
 from refunc.ir.sizes import SYMBOLIC, same_shape
 
 _PLAIN_VALUES = (int, float, complex, str, enum.Enum, type(None))
-_METADATA = {"__get__", "__len__", "size", "stride", "dim", "numel", "is_floating_point", "is_contiguous"}
 _MOST_NAMED = 6
-
-
-class Watch(TorchFunctionMode):
-    """Notes the tensors that traced code reads, and catches the calls that a tracer would get wrong."""
-
-    def __init__(self) -> None:
-        self.read: dict[int, torch.Tensor] = {}
-        self.stand_ins: dict[int, torch.Tensor] = {}  # For real tensors, by their ids.
-        self.transformed = False  # Whether a call ran under vmap, grad or the like.
-
-    def __torch_function__(
-        self,
-        function: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        if torch.compiler.is_dynamo_compiling():
-            return function(*args, **(kwargs or {}))
-        self.transformed |= _torch.is_transforming()
-        given = leaves((args, kwargs), torch.Tensor)
-        if self.stand_ins and any(id(each) in self.stand_ins for each in given):
-            args, kwargs = mapped(lambda leaf: self.stand_ins.get(id(leaf), leaf), (args, kwargs))
-        if function == _torch.GET_DATA:  # The tracers lose track of its result.
-            function = torch.Tensor.detach
-        elif function == _torch.SET_DATA:
-            _check_data_assignment(*given)
-            return None
-        elif function is torch.fused_moving_avg_obs_fake_quant:
-            _check_observer(given, args, kwargs or {})
-        result = function(*args, **(kwargs or {}))
-        if torch.is_tensor(result) or getattr(function, "__name__", "") not in _METADATA:
-            self.read.update({id(each): each for each in given})
-        return result
-
-
-def _check_data_assignment(target: torch.Tensor, value: torch.Tensor) -> None:
-    target, value = _torch.bare(target), _torch.bare(value)
-    if not (share_storage(target, value) and layout_of(target).same_elements(layout_of(value))):
-        raise UnsupportedWriteError(
-            "the model assigns to a tensor's `.data`, which torch's tracers do not record. "
-            "Use `tensor.detach().copy_(value)`, or assign the attribute itself."
-        )
-
-
-def _check_observer(tensors: Sequence[torch.Tensor], args: Sequence[object], kwargs: Mapping[str, object]) -> None:
-    per_channel = args[11] if len(args) > 11 else kwargs.get("per_row_fake_quant")
-    if per_channel and any(each.shape == (0,) for each in tensors[1:]):
-        raise UnsupportedWriteError(
-            "a per-channel observer sizes its buffers on its first call, which no graph signature can describe. "
-            "Run the model once before it is traced."
-        )
 
 
 class StateChanges:
@@ -86,14 +31,26 @@ class StateChanges:
     def __init__(self, mod: torch.nn.Module) -> None:
         self.mod, self.watch = mod, Watch()
         self.borrowed: Collection[str] = ()  # Buffers that are not the model's own, and only stand in for its tensors.
-        self.assigned: list[str] = []  # The paths of the tensors whose assignments became writes.
+        self.assigned: list[str] = []  # The paths of the tensors that were assigned, and that a later call reads.
         self.fixed: list[str] = []  # The paths of what changed, but stays in the graph as it was traced.
 
-    def begin(self) -> Snapshot:
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        """Afterwards, put back the model's attributes at any depth, the data of its tensors, and the grad mode."""
+        before = Snapshot(self.mod)
+        try:
+            with _torch.modes_restored():
+                yield
+        finally:
+            self.watch.active = False
+            before.restore()
+            self.watch.undo_writes()
+
+    def begin(self) -> None:
         with _torch.unobserved():
             self.before, self.watch.read = Snapshot(self.mod), {}
             self._versions = {path: _torch.version_of(self._traced(t)) for path, t in self.before.tensors.items()}
-        return self.before
+        self.watch.active = True
 
     def finish(self, results: object) -> object:
         """Copy each assigned tensor into the one that it replaced. Returns the results, kept from those copies."""
@@ -102,11 +59,11 @@ class StateChanges:
             new = self._assignments(Snapshot(self.mod), results)
             targets = {self._allocation(old[path]) for path in new}
             exposed = {id(t) for t in pytree.tree_leaves((results, new)) if self._allocation(t) in targets}
-        self.assigned = list(new)
         if exposed:
             results, new = pytree.tree_map(lambda leaf: leaf.clone() if id(leaf) in exposed else leaf, (results, new))
         for path, value in new.items():
-            old[path].detach().copy_(value.detach())
+            _without_gradient(old[path]).copy_(_without_gradient(value))
+        self.watch.active = False
         return results
 
     def _assignments(self, after: Snapshot, results: object) -> dict[str, torch.Tensor]:
@@ -114,7 +71,7 @@ class StateChanges:
         moved = [value for path, value in held.items() if value is not old.get(path)]
         read = {*self.watch.read, *map(id, (*moved, *pytree.tree_leaves(results)))}
         self.fixed = list(_python_changes(self.before.values, after.values))
-        new = {}
+        new, misfits = {}, []
         for path, tensor in old.items():
             value = held.get(path)
             if value is tensor or (_torch.holds_plain_data(tensor) and id(tensor) not in read):
@@ -124,10 +81,13 @@ class StateChanges:
             elif id(tensor) not in read:
                 self.fixed.append(path)
             else:
-                raise UnsupportedWriteError(
-                    f"the model replaces `{path}` by a value of another shape or dtype, which no graph signature can "
-                    "describe. Allocate it at its full size and write into it, or return the new value."
-                )
+                misfits.append(path)
+        self.assigned = [*new, *misfits]
+        if misfits:
+            raise UnsupportedWriteError(
+                f"the model replaces `{misfits[0]}` by a value of another shape or dtype, which no graph signature "
+                "can describe. Allocate it at its full size and write into it, or return the new value."
+            )
         if new:
             self._check_sharing(new, held, read)
         return new
@@ -174,6 +134,10 @@ class StateChanges:
             )
 
 
+def _without_gradient(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
 def _sharing_changes(path: str, other: str, how: str) -> UnsupportedWriteError:
     return UnsupportedWriteError(
         f"the model assigns `{path}`, so that it and `{other}` {how} share storage, which no graph signature can "
@@ -201,14 +165,3 @@ def _has_changed(path: str, before: Mapping[str, object], after: Mapping[str, ob
     if isinstance(old, _PLAIN_VALUES):
         return old is not new and (type(old) is not type(new) or old != new)
     return isinstance(old, list | dict | set) and isinstance(new, list | dict | set) and len(old) != len(new)
-
-
-@contextlib.contextmanager
-def left_as_it_was(mod: torch.nn.Module) -> Iterator[Snapshot]:
-    """Put back the model's attributes, at any depth, and the grad mode."""
-    before = Snapshot(mod)
-    try:
-        with _torch.modes_restored():
-            yield before
-    finally:
-        before.restore()

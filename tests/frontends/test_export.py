@@ -242,3 +242,26 @@ def test_a_buffer_that_an_object_holds_too_is_one_buffer():
 
     program = assert_calls_agree(build)
     assert program.graph_signature.buffers == ("first_keys",) and not program.constants
+
+
+def test_a_strict_export_does_not_forget_state_in_silence():
+    def counts(self, x):
+        self.calls += 1
+        return x * self.calls
+
+    with pytest.raises(refunc.UnsupportedWriteError, match="assigns `a`, which a strict export forgets"):
+        refunc.export(module(remembers, {"a": torch.ones(3)}), (torch.ones(3),), strict=True)
+    with pytest.warns(refunc.RefuncWarning, match="`calls`"):
+        refunc.export(module(counts, calls=0), (torch.ones(3),), strict=True)
+
+
+def test_an_assignment_costs_no_node():
+    model = module(lambda self, x: setattr(self, "a", self.a + x) or self.a * 2, {"a": torch.ones(3)})
+    assert ops(refunc.export(model, (torch.ones(3),))) == ["add", "mul"]
+
+
+def test_aot_export_module_refuses_a_plain_tensor_and_leaves_its_data():
+    model = module(lambda self, x: (x * self.calls.add_(1),), calls=torch.zeros(()))
+    with pytest.raises(refunc.RefuncError, match="Register it as a buffer"):
+        refunc.aot_export_module(model, (torch.ones(3),))
+    assert model.calls == 0

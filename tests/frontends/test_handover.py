@@ -148,6 +148,13 @@ class Tracks(torch.autograd.Function):
         return grad.mul_(2), None, None
 
 
+class TracksLater(Tracks):
+    @staticmethod
+    def forward(ctx, x, calls, peak):
+        ctx.peak = peak
+        return x * 2
+
+
 def tracking(apply):
     state = {"calls": torch.zeros(1), "peak": torch.zeros(1)}
     weight = torch.nn.Parameter(torch.ones(3))
@@ -172,6 +179,7 @@ def clips(self, x):
     ("model", "reason"),
     [
         (tracking(Tracks.apply), "backward of a custom"),
+        (tracking(lambda x, calls, peak: TracksLater.apply(x, calls, peak)), "backward of a custom"),
         (module(clips, weight=torch.nn.Parameter(torch.ones(3))), "parameter"),
     ],
 )

@@ -1,0 +1,87 @@
+"""Watching the calls that a model makes while it is traced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from refunc import _torch
+from refunc.errors import UnsupportedWriteError
+from refunc.ir.fakes import share_storage
+from refunc.ir.layout import layout_of
+from refunc.ir.nested import leaves, mapped
+
+_METADATA = {"__get__", "__len__", "size", "stride", "dim", "numel", "is_floating_point", "is_contiguous"}
+
+
+class Watch(TorchFunctionMode):
+    """Notes the tensors that traced code reads, and catches the calls that a tracer would get wrong."""
+
+    def __init__(self) -> None:
+        self.active = False  # Only within the model's own call, not in the tracer's work around it.
+        self.read: dict[int, torch.Tensor] = {}
+        self.stand_ins: dict[int, torch.Tensor] = {}  # For real tensors, by their ids.
+        self.transformed = False  # Whether a call ran under vmap, grad or the like.
+        self._backups: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        if torch.compiler.is_dynamo_compiling() or not self.active:
+            return function(*args, **(kwargs or {}))
+        self.transformed |= _torch.is_transforming()
+        given = leaves((args, kwargs), torch.Tensor)
+        if self.stand_ins and any(id(each) in self.stand_ins for each in given):
+            args, kwargs = mapped(lambda leaf: self.stand_ins.get(id(leaf), leaf), (args, kwargs))
+        for each in given:
+            if type(each) in (torch.Tensor, torch.nn.Parameter) and id(each) not in self.stand_ins:
+                self._back_up(each)
+        if function == _torch.GET_DATA:  # The tracers lose track of its result.
+            function = torch.Tensor.detach
+        elif function == _torch.SET_DATA:
+            _check_data_assignment(*given)
+            return None
+        elif function is torch.fused_moving_avg_obs_fake_quant:
+            _check_observer(given, args, kwargs or {})
+        result = function(*args, **(kwargs or {}))
+        if torch.is_tensor(result) or getattr(function, "__name__", "") not in _METADATA:
+            self.read.update({id(each): each for each in given})
+        return result
+
+    def _back_up(self, tensor: torch.Tensor) -> None:
+        """A tracer really performs some writes to a tensor that is neither a parameter nor a buffer."""
+        with _torch.isolated():
+            if _torch.holds_plain_data(tensor) and _torch.storage_id(tensor) not in self._backups:
+                whole = _torch.storage_bytes(tensor)
+                self._backups[_torch.storage_id(tensor)] = whole, whole.clone()
+
+    def undo_writes(self) -> None:
+        with _torch.isolated():
+            while self._backups:
+                whole, backup = self._backups.popitem()[1]
+                if not torch.equal(whole, backup):
+                    whole.copy_(backup)
+
+
+def _check_data_assignment(target: torch.Tensor, value: torch.Tensor) -> None:
+    target, value = _torch.bare(target), _torch.bare(value)
+    if not (share_storage(target, value) and layout_of(target).same_elements(layout_of(value))):
+        raise UnsupportedWriteError(
+            "the model assigns to a tensor's `.data`, which torch's tracers do not record. "
+            "Use `tensor.detach().copy_(value)`, or assign the attribute itself."
+        )
+
+
+def _check_observer(tensors: Sequence[torch.Tensor], args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+    per_channel = args[11] if len(args) > 11 else kwargs.get("per_row_fake_quant")
+    if per_channel and any(each.shape == (0,) for each in tensors[1:]):
+        raise UnsupportedWriteError(
+            "a per-channel observer sizes its buffers on its first call, which no graph signature can describe. "
+            "Run the model once before it is traced."
+        )
