@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import sympy
-import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.functions import Max
-from torch.utils._sympy.solve import try_solve
 from torch.utils._sympy.value_ranges import ValueRanges
 
 
@@ -37,12 +33,3 @@ def without_floors_at_one(expression: sympy.Expr) -> sympy.Expr:
 def at_example(shape_env: ShapeEnv, expression: sympy.Expr) -> sympy.Expr:
     """Symbols that depend on the data have no example, and stay."""
     return expression.xreplace(shape_env.backed_var_to_val)
-
-
-def value_where_one(n: torch.SymInt, ones: Sequence[torch.SymInt]) -> int:
-    """The value of `n` where each of `ones` is 1, and the other sizes are as in the example."""
-    chosen = {size.node.expr: sympy.Integer(1) for size in ones}
-    for size in list(chosen):
-        if len(size.free_symbols) == 1 and (solved := try_solve(sympy.Eq(size, 1), *size.free_symbols)):
-            chosen |= {solved[0].lhs: solved[1]} if solved[0].is_Equality and solved[1].is_Integer else {}
-    return int(at_example(n.node.shape_env, n.node.expr.xreplace(chosen)))

@@ -12,7 +12,7 @@ from refunc import _torch
 from refunc.aliasing import view_or_copy
 from refunc.aliasing.regions import Region, aliases_of
 from refunc.aliasing.storage import Storage
-from refunc.errors import refusal
+from refunc.aliasing.view_or_copy import Obstacle
 from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope
@@ -35,11 +35,12 @@ class Assumptions:
 
     strides: dict[Node, tuple[Layout, Node]] = field(default_factory=dict)  # Of inputs.
     distances: list[tuple[Node, Node, Int]] = field(default_factory=list)  # From one input to another in its storage.
-    not_all_one: list[tuple[Sequence[torch.SymInt], Node]] = field(default_factory=list)
+    not_one: list[tuple[torch.SymInt, Node]] = field(default_factory=list)
+    copies: dict[Node, Sequence[Obstacle]] = field(default_factory=dict)  # Calls that must not become views.
 
 
 def of_regions(scope: Scope, regions: Sequence[Region], storages: Sequence[Storage], settled: Set[Node]) -> Assumptions:
-    """`settled` are the calls whose aliasing at size 1 the graph follows by itself."""
+    """`settled` are the calls whose aliasing at other sizes the graph follows by itself."""
     found = Assumptions()
     deciding = [storage.owner for storage in storages if storage.by_address and storage.writes]
     examined: set[Node] = set()
@@ -51,14 +52,13 @@ def of_regions(scope: Scope, regions: Sequence[Region], storages: Sequence[Stora
         for node in choices:
             if len(choices) > _MOST_EXAMINED or view_or_copy.choice_shows(scope, node):
                 deciding.append(node.all_input_nodes[0])
-                _check_independent_of_data(scope, node)
-                if node not in settled:
-                    found.not_all_one.extend((each, node) for each in view_or_copy.sizes_that_make_a_view(scope, node))
+                if node not in settled and (obstacles := view_or_copy.obstacles_to_a_view(scope, node)) is not None:
+                    found.copies[node] = obstacles
     for node, cause in inputs_behind(scope, deciding):
         found.strides[node] = scope.layout(node), cause
     for storage in storages:
         _note_shared_inputs(scope, storage, found)
-    found.not_all_one.extend(_squeezed_sizes(scope, storages))
+    found.not_one.extend(_squeezed_sizes(scope, storages))
     return found
 
 
@@ -69,14 +69,6 @@ def stride_message(node: Node) -> str:
 def has_checked_strides(node: Node) -> bool:
     checks = node.graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
     return any(stride_message(node) in check.args for check in checks)
-
-
-def _check_independent_of_data(scope: Scope, node: Node) -> None:
-    """Where sizes depend on the data, a fake tensor takes the cautious way and copies, though eager may not."""
-    source = scope.info(node.all_input_nodes[0])
-    if isinstance(source, Layout) and source.depends_on_data and not aliases_of(scope).sources(node):
-        reason = "Whether it returns a view depends on the data, and a later write would show it. Use clone or view."
-        raise refusal(node, reason)
 
 
 def following_inputs(scope: Scope) -> Set[Node]:
@@ -130,7 +122,7 @@ def _note_shared_inputs(scope: Scope, storage: Storage, found: Assumptions) -> N
                     found.distances.append((storage.owner, root.node, root.layout.offset - first.layout.offset))
 
 
-def _squeezed_sizes(scope: Scope, storages: Sequence[Storage]) -> Iterator[tuple[list[torch.SymInt], Node]]:
+def _squeezed_sizes(scope: Scope, storages: Sequence[Storage]) -> Iterator[tuple[torch.SymInt, Node]]:
     """A `squeeze` of a dynamic size changes the rank of what follows it, and most steps are made for one rank."""
     squeezes = [node for op in view_rules.SQUEEZES for node in scope.graph.find_nodes(op="call_function", target=op)]
     written = [storage for storage in storages if storage.writes] if squeezes else []
@@ -144,4 +136,4 @@ def _squeezed_sizes(scope: Scope, storages: Sequence[Storage]) -> Iterator[tuple
             parent = scope.layout(node.all_input_nodes[0])
             dims = view_rules.squeezed_dims(parent, *scope.infos(node.args[1:]), **scope.infos(node.kwargs))
             sizes = (n for dim in dims if isinstance(n := parent.size[dim], torch.SymInt))
-            yield from (([n], node) for n in sizes if may_be_one(n) and not depends_on_data(n))
+            yield from ((n, node) for n in sizes if may_be_one(n) and not depends_on_data(n))

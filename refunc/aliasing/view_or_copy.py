@@ -5,24 +5,20 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence, Set
+from typing import TypeAlias
 
 import torch
 from torch.fx import Node
 
-from refunc import _torch
 from refunc.aliasing.regions import aliases_of
-from refunc.errors import FakeRunError
 from refunc.ir.layout import Layout
-from refunc.ir.nested import leaves, mapped
+from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope, is_input
-from refunc.ir.sizes import Int, may_be_one
-from refunc.ir.value import Value
-from refunc.ops import effects, record
+from refunc.ir.sizes import Int, known, same
+from refunc.ops import effects
 
 # By name, so that methods count too. Each returns a view or a copy, as its argument's strides allow.
 _VIEW_OR_COPY = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}
-
-_MOST_SYMBOLS = 4
 
 
 def stem_of(node: Node) -> str:
@@ -56,31 +52,48 @@ def choice_shows(scope: Scope, node: Node) -> bool:
     return first_write(below) < last_read(scope, whole - below) or first_write(whole - below) < last_read(scope, below)
 
 
-def sizes_that_make_a_view(scope: Scope, node: Node) -> Iterator[list[torch.SymInt]]:
-    """For a call that copies: each smallest set of dynamic sizes that, all being 1, would make it a view."""
-    source = scope.info(node.all_input_nodes[0])
-    if not isinstance(source, Layout) or source.depends_on_data or aliases_of(scope).sources(node):
-        return
-    sizes = [n for n in source.size if isinstance(n, torch.SymInt) and may_be_one(n)][:_MOST_SYMBOLS]
-    found: list[set[int]] = []
-    for chosen in (set(each) for k in range(len(sizes)) for each in itertools.combinations(range(len(sizes)), k + 1)):
-        if not any(smaller < chosen for smaller in found) and _is_view_at(scope, node, [sizes[i] for i in chosen]):
-            found.append(chosen)
-            yield [sizes[i] for i in chosen]
+# What forces a copy, as numbers that all have to be other than 0.
+Obstacle: TypeAlias = Sequence[Int]
 
 
-def _is_view_at(scope: Scope, node: Node, ones: Sequence[torch.SymInt]) -> bool:
-    def number(n: Int) -> int:
-        return n if isinstance(n, int) else _torch.value_where_one(n, ones)
+def obstacles_to_a_view(scope: Scope, node: Node) -> Sequence[Obstacle] | None:
+    """For a call that copies as traced, but is a view at sizes where no obstacle stands. None for any other call.
 
-    def sampled(info: object) -> object:
-        if isinstance(info, Layout):
-            return info.at(list(map(number, info.size)), list(map(number, info.stride)), 0)
-        return number(info) if isinstance(info, torch.SymInt) else info
+    That happens at size 1, and wherever a size depends on the data, since torch then assumes a copy.
+    """
+    source, result = scope.info(node.all_input_nodes[0]), scope.info(node)
+    if not isinstance(source, Layout) or not isinstance(result, Layout) or source.static or source.empty:
+        return None
+    if (
+        aliases_of(scope).sources(node)
+        or _insists(node)
+        or (source.dtype, source.device) != (result.dtype, result.device)
+    ):
+        return None
+    key = obstacles_to_a_view, source, result, stem_of(node)
+    if key not in scope.cache:
+        found = _misfits(source, result) if stem_of(node) in ("contiguous", "to") else _breaks(source, result)
+        possible = (each for each in found if not any(same(n, 0) for n in each))
+        left = [[n for n in each if not known(n != 0)] for each in possible]
+        scope.cache[key] = left if all(left) else None
+    return scope.cache[key]
 
-    call = mapped(sampled, record.described_call(scope, node))
-    try:
-        recording = record.record(scope.fakes, record.as_function(scope, node), call, {})
-    except FakeRunError:
-        return False  # The graph does not serve these sizes.
-    return any(each.owner in recording.inputs for each in leaves(recording.result, Value))
+
+def _insists(node: Node) -> bool:
+    """Whether it is `to` with `copy=True`, the second of its two switches."""
+    return bool(node.kwargs.get("copy")) or [each for each in node.args if isinstance(each, bool)][1:] == [True]
+
+
+def _misfits(source: Layout, wanted: Layout) -> Iterator[Obstacle]:
+    """A long dimension has another stride than the memory format gives it."""
+    return ([source.size[dim] - 1, source.stride[dim] - wanted.stride[dim]] for dim in source.long_dims)
+
+
+def _breaks(source: Layout, result: Layout) -> Iterator[Obstacle]:
+    """Two long dimensions with none between them do not follow on in memory, and the new shape joins them."""
+    size, stride = source.size, source.stride
+    boundaries = [math.prod(result.size[dim:]) for dim in range(result.rank)]
+    for outer, inner in itertools.combinations(source.long_dims, 2):
+        adjacent = torch.sym_max(0, 2 - math.prod(size[outer + 1 : inner]))
+        joined = (math.prod(size[outer + 1 :]) - boundary for boundary in boundaries)
+        yield [size[outer] - 1, size[inner] - 1, adjacent, stride[outer] - size[inner] * stride[inner], *joined]

@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from refunc import _torch
-from refunc.aliasing import scan
+from refunc.aliasing import scan, view_or_copy
 from refunc.decompose.engine import Engine
 from refunc.decompose.policy import Composites, Policy
 from refunc.decompose.table import Table, read_table
@@ -95,7 +95,10 @@ def _edited_directly(module: GraphModule, found: scan.Suspects, mode: Mode) -> b
         or edge_dialect.is_edge(module)
     ):
         return False
-    removal = plan_removal(Scope(module, mode=mode), CopyBack(), found.writes)
+    scope = Scope(module, mode=mode)
+    if scope.fakes.has_symbols and any(map(view_or_copy.chooses, module.graph.nodes)):
+        return False
+    removal = plan_removal(scope, CopyBack(), found.writes)
     if removal is not None:
         uninterrupted(lambda: (commit(removal.draft), module.recompile()))
     return removal is not None

@@ -65,6 +65,10 @@ class Fakes:
         return meta.as_strided(layout.size, layout.stride, layout.offset)
 
     @property
+    def has_symbols(self) -> bool:
+        return self.shape_env is not None and bool(self.shape_env.var_to_range)
+
+    @property
     def symbols(self) -> ShapeEnv:
         """The shape environment, for a caller that has met a symbol."""
         assert self.shape_env is not None

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch.fx import Node
@@ -12,11 +12,12 @@ from torch.fx import Node
 from refunc.aliasing.assumptions import Assumptions, stride_message
 from refunc.aliasing.hazards import Doubt
 from refunc.aliasing.storage import Alias
+from refunc.aliasing.view_or_copy import Obstacle
 from refunc.ir import emit
 from refunc.ir.draft import Draft
-from refunc.ir.layout import Layout
-from refunc.ir.sizes import may_be_one
-from refunc.ir.value import Value
+from refunc.ir.layout import Layout, key_of
+from refunc.ir.sizes import Int, may_be_one
+from refunc.ir.value import Keywords, Target, Value
 from refunc.ops.steps import Reinterpret
 
 aten = torch.ops.aten
@@ -33,11 +34,34 @@ def draft_assumptions(draft: Draft, assumed: Assumptions) -> None:
             apart = draft.call(operator.sub, tuple(offsets), {}, distance)
             holds = draft.call(operator.eq, (apart, distance), {}, True)
             _check(draft, holds, f"the inputs {first} and {second} must overlap as they did in the example")
-    for sizes, cause in assumed.not_all_one:
+    for size, cause in assumed.not_one:
         with draft.after(draft.start, cause):
-            count = math.prod(sizes)
-            holds = draft.call(operator.ne, (count, 1), {}, count != 1)
+            holds = draft.call(operator.ne, (size, 1), {}, size != 1)
             _check(draft, holds, f"{cause} behaves in another way at size 1: export that size apart, as a static one")
+
+
+def draft_copy_checks(draft: Draft, assumed: Assumptions) -> None:
+    """They go last, as they may need sizes that depend on the data."""
+    for node, obstacles in assumed.copies.items():
+        draft.origin = node
+        copies = draft.infer(aten.logical_not.default, is_view(draft, obstacles, draft.scope.layout(node)))
+        message = f"at these sizes {node} is a view, which a write would show: use clone in its place"
+        draft.call(aten._assert_async.msg, (copies, message), {}, None).live = True
+
+
+def is_view(draft: Draft, obstacles: Sequence[Obstacle], like: Layout) -> Value:
+    """A boolean tensor. A later trace would take a comparison of the sizes themselves for settled."""
+    options: Keywords = {"dtype": torch.int64, "device": like.device}
+
+    def is_zero(n: Int) -> Value:
+        number = draft.call(aten.scalar_tensor.default, (n,), options, like.fresh([], torch.int64))
+        return draft.infer(aten.eq.Scalar, number, 0)
+
+    def folded(op: Target, tests: Iterable[Value]) -> Value:
+        return functools.reduce(functools.partial(draft.infer, op), tests)
+
+    distinct = {key_of(each): each for each in obstacles or [[0]]}.values()
+    return folded(aten.logical_and.default, (folded(aten.logical_or.default, map(is_zero, each)) for each in distinct))
 
 
 def _check(draft: Draft, holds: Value, message: str) -> None:

@@ -15,6 +15,7 @@ from typing import NamedTuple, NoReturn
 from torch.fx import Node
 
 from refunc.aliasing import assumptions, scan, subclasses, subgraph_links
+from refunc.aliasing.assumptions import Assumptions
 from refunc.aliasing.regions import Region, aliases_of, find_regions
 from refunc.aliasing.storage import Alias
 from refunc.errors import FakeRunError, InputError, Unsupported, refusal
@@ -26,10 +27,10 @@ from refunc.ir.value import Value
 from refunc.ops import subgraphs
 from refunc.ops.propagate import refresh_values
 from refunc.ops.selection import Selector
-from refunc.removal import boundary, checks, control_flow, gradients, kept, size_one
+from refunc.removal import boundary, checks, control_flow, gradients, kept, sometimes_views
 from refunc.removal.contents import Contents
 from refunc.removal.environment import Environment
-from refunc.removal.exits import AsMutations, AsResults, CopyBack, Discarded, Exit, InPlace, check_inputs
+from refunc.removal.exits import AsResults, CopyBack, Discarded, Exit, InPlace, check_inputs
 from refunc.removal.plan import Binding, make_plan
 from refunc.removal.reads import read
 from refunc.removal.writes import write
@@ -58,7 +59,7 @@ class _Prepared:
 
     renamed: Renamed = None
     pinned: Sequence[Region] = ()  # Their writes stay.
-    settled: Set[Node] = frozenset()  # Copies that the graph now follows at size 1.
+    settled: Set[Node] = frozenset()  # Copies that the graph now follows where they are views.
 
 
 _PLAIN, _UNPREPARED = Request(), _Prepared()
@@ -88,11 +89,10 @@ def _for_subgraphs(request: Request) -> control_flow.Rewrite:
 
 
 def _prepare(scope: Scope, exit: Exit, request: Request) -> tuple[Scope, _Prepared]:
-    """Add the writes that size 1 needs, and respell those beside a kept one."""
+    """Add the writes that other sizes need, and respell those beside a kept one."""
     prepared = _UNPREPARED
-    # Only an exported program lets a dynamic size be 1. Other hosts trace that size apart.
-    if isinstance(exit, AsMutations) and not all(each.layout.static for each in scope.inputs.values()):
-        followers = size_one.Followers(scope, _writes_of(scope))
+    if scope.fakes.has_symbols and not isinstance(exit, Discarded):
+        followers = sometimes_views.Followers(scope, _writes_of(scope), guarded=request.guarded)
         if followers.draft.calls:
             prepared = _Prepared(commit(followers.draft), settled=followers.settled)
             scope = scope.renewed()
@@ -156,12 +156,15 @@ def plan_removal(
         each for region in prepared.pinned for node in region.nodes for each in aliases_of(scope).allocations(node)
     }
     env.draft.values_change = bool(env.kept)
+    assumed = Assumptions()
     if not (request.guarded or isinstance(exit, Discarded)):  # An entry is recorded anew for each layout.
-        checks.draft_assumptions(env.draft, assumptions.of_regions(scope, regions, plan.storages, prepared.settled))
+        assumed = assumptions.of_regions(scope, regions, plan.storages, prepared.settled)
     try:
-        return Removal(
-            env.draft, boundary.finish(env, _sweep(env, set(request.watched), _for_subgraphs(request)), exit)
-        )
+        checks.draft_assumptions(env.draft, assumed)
+        operands = _sweep(env, set(request.watched), _for_subgraphs(request))
+        env.draft.at(scope.graph.output_node())
+        checks.draft_copy_checks(env.draft, assumed)
+        return Removal(env.draft, boundary.finish(env, operands, exit))
     except (Unsupported, FakeRunError) as error:
         reason = f"Its functional form fails on fake tensors ({error}). Give a decomposition for it."
         node = env.draft.origin or scope.graph.output_node()

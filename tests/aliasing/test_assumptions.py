@@ -116,7 +116,7 @@ def test_size_one_is_checked_where_no_form_is_right_for_both():
 
     result = lowered(program, torch.randn(4, 3), shapes=(ROWS,)).module()
     assert_same_call(program, result, (torch.randn(2, 3),))
-    with pytest.raises(RuntimeError, match="size 1"):
+    with pytest.raises(RuntimeError, match="is a view"):
         result(torch.randn(1, 3))
 
 
@@ -164,6 +164,19 @@ def index(position, most):
     torch._check(found >= 0)
     torch._check(found <= most)
     return found
+
+
+@pytest.mark.parametrize("call", [torch.Tensor.contiguous, torch.flatten, lambda t: t.reshape(2, 2, -1)])
+@pytest.mark.parametrize("cut", [lambda y, n: y[:, : n + 1], lambda y, n: y[:, : n + 1].t(), lambda y, n: y[..., n:]])
+def test_copy_that_is_a_view_for_some_data(call, cut):
+    def program(x, position):
+        y = x * 1
+        call(cut(y, index(position, 2))).add_(1)
+        return y
+
+    result = lowered(program, torch.randn(4, 3), torch.tensor(1)).module()
+    for position in range(3):
+        assert_same_call(program, result, (torch.randn(4, 3), torch.tensor(position)))
 
 
 def test_overlap_that_depends_on_an_index_is_checked():
