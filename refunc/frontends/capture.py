@@ -21,7 +21,7 @@ from refunc import _torch
 from refunc._torch import pytree
 from refunc.decompose.policy import Guards, Policy
 from refunc.driver.run import run_stage
-from refunc.errors import FakeRunError, RefuncError, UnsupportedWriteError, refusal
+from refunc.errors import FakeRunError, InputError, RefuncError, UnsupportedWriteError, refusal
 from refunc.frontends import handover
 from refunc.frontends.dropout_fix import traced_truly
 from refunc.frontends.early_entries import EarlyEntries
@@ -134,7 +134,7 @@ class Runner:
             if not (self.changes.watch.transformed or self.custom_backward):
                 return run_stage(graph, None, self.policy, inplace=True, mode=mode).graph
             cause = _CUSTOM_BACKWARD if self.custom_backward else _TRANSFORMED
-        except UnsupportedWriteError as error:
+        except (UnsupportedWriteError, InputError) as error:
             refused, cause = error, ""
         except FakeRunError as error:
             cause = f"the model cannot be captured ({error})."
