@@ -26,7 +26,7 @@ def like_torch(op: OpOverload, *, whole_table: bool, triton_ops: bool) -> list[E
 
     It always opens the composite ops that may alias or write. With `whole_table` it applies its default table.
     """
-    if op is aten.lift_fresh_copy.default:
+    if op is aten.lift_fresh_copy.default or (whole_table and op is aten.fill.Tensor):
         return [_OWN[op]]
     if op in MEASURES:
         return []
@@ -94,6 +94,7 @@ _OWN: dict[OpOverload, Entry] = {
     aten.as_strided_scatter.default: _as_strided_scatter,
     aten.copy.default: _copy,
     aten.diagonal_scatter.default: _diagonal_scatter,
+    aten.fill.Tensor: _copy,  # torch's own calls `copy`, which has no derivative.
     aten.lift_fresh_copy.default: aten.clone.default,
     aten.slice_scatter.default: _slice_scatter,
     torch.ops.prims.broadcast_in_dim.default: _broadcast_in_dim,

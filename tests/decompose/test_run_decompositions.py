@@ -142,6 +142,15 @@ def test_dead_code_goes_but_a_draw_and_a_check_stay():
             result.module()(-torch.ones(3))
 
 
+def test_a_fill_from_a_tensor_keeps_its_gradient():
+    def fn(x):
+        return x.sin().fill_(x.sum()) * x
+
+    x = torch.randn(3, requires_grad=True)
+    result = lowered(exported(fn, x)).module()
+    torch.testing.assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in (result, fn)))
+
+
 def test_a_uniform_draw_can_be_loaded():
     model, x = module(lambda self, x: torch.empty_like(x).uniform_() + x), torch.ones(3)
     assert_same_module(model, reloaded(lowered(torch.export.export(model, (x,)))), (x,))
