@@ -96,7 +96,8 @@ def _adopt_symbols(fragment: Fragment, expected: Info, symbols: Container[sympy.
     """The rest of the graph knows a data-dependent size by the symbol of the node that is replaced."""
 
     def numbers(result: Info) -> list[object]:
-        return [n for each in leaves(result, VARIABLE) for n in (each.size if isinstance(each, Layout) else [each])]
+        parts = leaves(result, VARIABLE)
+        return [n for each in parts for n in ((*each.size, each.offset) if isinstance(each, Layout) else [each])]
 
     pairs = zip(numbers(fragment.result), numbers(expected))
     renames = {

@@ -116,7 +116,11 @@ def record(
         with mode.autocasting(), _torch.below_autograd(), recorder:
             return function(*recorder_args, **recorder_kwargs)
 
-    result = fakes.run(recorded, symbolic=recorder.symbolic)
+    try:
+        result = fakes.run(recorded, symbolic=recorder.symbolic)
+    finally:
+        if fakes.shape_env is not None:  # After a failure, the caller's next trace would trip over them.
+            fakes.shape_env.pending_fresh_unbacked_symbols.clear()
     return Recording(draft, inputs, mapped(recorder.value_of, result), recorder.written_at, recorder.chains)
 
 

@@ -20,7 +20,7 @@ from refunc.ir.fakes import Fakes, Inferred, share_storage
 from refunc.ir.layout import Layout, described, key_of, layout_of
 from refunc.ir.modes import DEFAULT_MODE, Mode
 from refunc.ir.nested import leaves, mapped
-from refunc.ir.sizes import same_shape
+from refunc.ir.sizes import SYMBOLIC, same_shape
 from refunc.ir.value import Argument, Target, Value
 from refunc.ops import effects
 from refunc.ops.higher_order.rule import Runs
@@ -53,6 +53,8 @@ class Recorder(_torch.TorchDispatchMode):
         self.written_at: list[tuple[Target, SourceLine | None]] = []
         self.chains: dict[Value, tuple[OpOverload, ...]] = {}
         self._through, self._subgraph = through, subgraph
+        # The symbols that have a source. Some of torch's entries hide those that `item` makes.
+        self._bound = set(draft.fakes.shape_env.var_to_range if draft.fakes.shape_env else ())
         self._inside: list[OpOverload] = []  # The ops whose stand-ins are running.
         self._guards_count = not _torch.suppresses_guards(draft.fakes.shape_env)
         self._values: dict[int, tuple[torch.Tensor, Value]] = {}  # The tensor is held to keep its id.
@@ -191,6 +193,9 @@ class Recorder(_torch.TorchDispatchMode):
         shape_env = self.draft.fakes.shape_env
         if shape_env is not None and shape_env.pending_fresh_unbacked_symbols:
             self.draft.introduce(call, compute_unbacked_bindings(shape_env, result) or {})
+        elif call.target is aten._local_scalar_dense.default and isinstance(result, SYMBOLIC):
+            self.draft.introduce(call, {symbol: () for symbol in result.node.expr.free_symbols - self._bound})
+        self._bound.update(call.bindings or ())
         self.bind(result, call)
         return result
 

@@ -17,6 +17,7 @@ import refunc
 
 EVERY = int(os.environ.get("REFUNC_EVERY", "24"))
 SAMPLES = 3
+DEFINED = [info for info in op_db if "empty" not in info.name]  # Those give whatever the memory held.
 
 
 def programs(info, dynamic):
@@ -30,7 +31,7 @@ def programs(info, dynamic):
         def forward(self, tensors, flat=flat, spec=spec):
             supply = iter(tensors)
             args, kwargs = pytree.tree_unflatten([next(supply) if torch.is_tensor(e) else e for e in flat], spec)
-            return info.op(*args, **kwargs)
+            return pytree.tree_leaves(info.op(*args, **kwargs))
 
         model, shapes = module(forward), (tuple([Dim.AUTO] * each.dim() for each in args),) if dynamic else None
 
@@ -64,7 +65,7 @@ def by_torch(export, args, expected):
 
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-@pytest.mark.parametrize("info", op_db[::EVERY], ids=lambda info: info.full_name)
+@pytest.mark.parametrize("info", DEFINED[::EVERY], ids=lambda info: info.full_name)
 def test_lowering_equals_eager_within_the_ops_of_torch(info, dynamic):
     judged = 0
     with warnings.catch_warnings():

@@ -151,6 +151,14 @@ def test_a_fill_from_a_tensor_keeps_its_gradient():
     torch.testing.assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in (result, fn)))
 
 
+def test_split_at_indices_in_a_tensor():
+    model, x = module(lambda self, x, at: x.tensor_split(at)), torch.arange(5.0)
+    result = lowered(torch.export.export(model, (x, torch.tensor([1, 3]))))
+    assert "tensor_split" not in ops(result)
+    for each in (reloaded(result), result.run_decompositions()):
+        assert_same_module(model, each, (x, torch.tensor([2, 4])))
+
+
 def test_a_uniform_draw_can_be_loaded():
     model, x = module(lambda self, x: torch.empty_like(x).uniform_() + x), torch.ones(3)
     assert_same_module(model, reloaded(lowered(torch.export.export(model, (x,)))), (x,))
