@@ -64,10 +64,13 @@ def isolated(*, torch_functions: bool = False, autocast: bool = False) -> Iterat
 def modes_restored() -> Iterator[None]:
     """Leave the grad mode, autocast and torch.func transforms that the body entered and, failing, did not leave."""
     depth = torch._C._functorch.get_dynamic_layer_stack_depth()
-    with torch.set_grad_enabled(torch.is_grad_enabled()), torch._C._PreserveDispatchKeyGuard():
+    grad = torch.is_grad_enabled()
+    with torch._C._PreserveDispatchKeyGuard():
         try:
             yield
         finally:
+            if torch.is_grad_enabled() != grad:  # A tracer would record even a call that changes nothing.
+                torch.set_grad_enabled(grad)
             torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
 
 

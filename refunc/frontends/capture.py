@@ -34,7 +34,7 @@ from refunc.ir.nested import leaves
 from refunc.ops import effects
 
 _TRANSFORMED = "only torch can trace through vmap, grad and the like here."
-_CUSTOM_BACKWARD = "only torch's trace keeps the backward of a custom autograd.Function."
+_CUSTOM_BACKWARD = "only torch's trace keeps a hook, or the backward of a custom autograd.Function."
 _BACKWARD_WRITES = (
     "the backward of a custom autograd.Function writes to a buffer or an input, which the signature of a joint "
     "graph cannot describe. Use refunc.backend."
@@ -121,7 +121,7 @@ class Runner:
             supply = iter(inputs)
             call = pytree.tree_unflatten([next(supply) if _is_traced(each) else each for each in flat], in_spec)
             outputs, self.out_spec = pytree.tree_flatten(self._run(*call))
-            self.custom_backward = self.joint and handover.has_custom_backward(outputs)
+            self.custom_backward = self.joint and (self.changes.watch.hooked or handover.has_custom_backward(outputs))
             return outputs
 
         def with_entries(*inputs: object) -> object:

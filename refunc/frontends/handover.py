@@ -61,9 +61,8 @@ class Opened:
             traced = leaves(list(map(_torch.inner_tensors, inputs)), (torch.Tensor, *SYMBOLIC))
             tracer = make_fx(lambda *_: self._run(function, inputs), _error_on_data_dependent_ops=False)
             with fakes.quietly(), torch.set_grad_enabled(grad), _torch.any_value_allowed(fakes.mode):
-                self.graph = fakes.run(
-                    lambda: tracer(*traced), symbolic=True
-                )  # With the kernels that AOTAutograd uses.
+                # Symbolic or not, AOTAutograd uses torch's Python kernels.
+                self.graph = fakes.run(lambda: tracer(*traced), symbolic=True)
 
     def _run(self, function: Callable[..., object], inputs: Sequence[object]) -> list[object]:
         with dropout_fix.as_undeclared_views():
@@ -131,6 +130,8 @@ def functionalized_by_torch(
     writes = [node for each in subgraphs.all_modules(module) for node in scan.suspects(each).writes]
     if any(node.target in policy.table or (policy.keep and policy.keep(node)) for node in writes):
         raise refused  # torch would remove these writes in its own way.
+    if any(subgraphs.draws(node) and not node.users for node in module.graph.nodes):
+        raise refused  # torch would drop that draw, and so shift every later one.
     examples = [slot.meta.get("val") for slot in module.graph.find_nodes(op="placeholder")]
     try:
         Opened(interpreted(module), examples, Scope(module).fakes).check_after(refused)

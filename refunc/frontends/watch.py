@@ -24,6 +24,7 @@ class Watch(TorchFunctionMode):
         self.read: dict[int, torch.Tensor] = {}
         self.stand_ins: dict[int, torch.Tensor] = {}  # For real tensors, by their ids.
         self.transformed = False  # Whether a call ran under vmap, grad or the like.
+        self.hooked = False  # Whether a tensor got a hook for its gradient.
         self._backups: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def __torch_function__(
@@ -36,6 +37,7 @@ class Watch(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling() or not self.active:
             return function(*args, **(kwargs or {}))
         self.transformed |= _torch.is_transforming()
+        self.hooked |= function is torch.Tensor.register_hook
         given = leaves((args, kwargs), torch.Tensor)
         if self.stand_ins and any(id(each) in self.stand_ins for each in given):
             args, kwargs = mapped(lambda leaf: self.stand_ins.get(id(leaf), leaf), (args, kwargs))

@@ -52,6 +52,7 @@ def test_entries_apply_in_every_mode(mode, inplace):
             model, (x,), decompositions=IN_PLACE_TABLE, trace_joint=False, **options
         )
     assert_decomposed(graph)
+    assert "_set_grad_enabled" not in ops(graph)
     assert signature.parameters == ["project.weight", "project.bias"]
     assert_same_call(model, run_aot(graph, signature, model), (x,))
 
@@ -86,6 +87,15 @@ class Reversed(torch.autograd.Function):
 def test_custom_backward_survives(then):
     model = module(lambda self, x: (F.silu(then(Reversed.apply(self.linear(x)))).sum(),), linear=nn.Linear(3, 3))
     assert_joint_equals_eager(model, torch.randn(2, 3), IN_PLACE_TABLE)
+
+
+def test_a_gradient_hook_survives_beside_a_write():
+    def forward(self, x):
+        y = self.linear(x)
+        y.register_hook(torch.neg)
+        return ((y * 2).relu_().sum(),)
+
+    assert_joint_equals_eager(module(forward, linear=nn.Linear(3, 3)), torch.randn(2, 3), None)
 
 
 def test_custom_backward_beside_a_hard_write_is_refused():
