@@ -65,7 +65,7 @@ def is_subclass(value: object) -> TypeGuard[torch.Tensor]:
 
 def inner_storages(tensor: torch.Tensor) -> set[int]:
     """The storages of the tensors that a subclass wraps, at any depth."""
-    names = tensor.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(tensor) else []
+    names: list[str] = tensor.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(tensor) else []
     inner = [each for name in names if torch.is_tensor(each := getattr(tensor, name))]
     return {storage_id(each) for each in inner if each.layout is torch.strided}.union(*map(inner_storages, inner))
 

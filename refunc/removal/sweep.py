@@ -132,7 +132,7 @@ def _rewrite_pinned(scope: Scope, exit: Exit, request: Request, keep: Selector) 
     for node in (each for region in regions for each in region.writes if subgraphs.name_of(each)):
         for reference in subgraphs.flow_of(node).bodies:
             inner = subgraph_links.inner_scope(aliases_of(scope), node, subgraphs.body_of(reference))
-            changed |= _for_subgraphs(request)(inner, InPlace())[0] is not None
+            changed |= _for_subgraphs(request)(inner, InPlace()).renamed is not None
     return commit(draft) if draft.replaced or changed else None
 
 
