@@ -43,12 +43,10 @@ def of_regions(scope: Scope, regions: Sequence[Region], storages: Sequence[Stora
     """`settled` are the calls whose aliasing at other sizes the graph follows by itself."""
     found = Assumptions()
     deciding = [storage.owner for storage in storages if storage.by_address and storage.writes]
-    examined: set[Node] = set()
-    for region in regions:
-        choices = [
-            node for node in (*region.nodes, *region.readers) if view_or_copy.chooses(node) and node not in examined
-        ]
-        examined.update(choices)
+    unexamined = set(view_or_copy.choices_in(scope))
+    for region in regions if unexamined else ():
+        choices = [node for node in (*region.nodes, *region.readers) if node in unexamined]
+        unexamined.difference_update(choices)
         for node in choices:
             if len(choices) > _MOST_EXAMINED or view_or_copy.choice_shows(scope, node):
                 deciding.append(node.all_input_nodes[0])
@@ -57,7 +55,8 @@ def of_regions(scope: Scope, regions: Sequence[Region], storages: Sequence[Stora
     for node, cause in inputs_behind(scope, deciding):
         found.strides[node] = scope.layout(node), cause
     for storage in storages:
-        _note_shared_inputs(scope, storage, found)
+        if len(storage.roots) > 1:
+            _note_shared_inputs(scope, storage, found)
     found.not_one.extend(_squeezed_sizes(scope, storages))
     return found
 
@@ -113,8 +112,8 @@ def inputs_behind(scope: Scope, nodes: Iterable[Node]) -> Iterator[tuple[Node, N
 
 def _note_shared_inputs(scope: Scope, storage: Storage, found: Assumptions) -> None:
     """Inputs that overlap must do so in the same way at another size."""
-    first, *others = storage.roots
-    if others and storage.external and not scope.is_subgraph and not all(r.layout.static for r in storage.roots):
+    first = storage.roots[0]
+    if storage.external and not scope.is_subgraph and not all(r.layout.static for r in storage.roots):
         for root in storage.roots:
             if root.node is not None and root.node.op == "placeholder":
                 found.strides[root.node] = root.layout, root.node

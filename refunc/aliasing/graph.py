@@ -12,6 +12,7 @@ The graph grows outward from the nodes asked about, so its size does not depend 
 from __future__ import annotations
 
 import collections
+import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -88,7 +89,7 @@ class AliasGraph:
 
     def link(self, node: Node, slot: Slot) -> Link | None:
         for _, edge in self._edges_into(node):
-            if link := edge.get("links", {}).get(slot) or edge.get("links", {}).get(None):
+            if "links" in edge and (link := edge["links"].get(slot) or edge["links"].get(None)):
                 return link
         return self._siblings.get(node, {}).get(slot)
 
@@ -150,9 +151,10 @@ class AliasGraph:
             for node in component:  # The graph grows on the way, so networkx cannot do this search.
                 self._explore(node)
                 for edges in (self.graph.edges_into(node), self.graph.edges_from(node)):
-                    joined = [other for other in edges if other not in seen and edges[other]["kind"] != "read"]
-                    seen.update(joined)
-                    component += joined
+                    for other in edges:
+                        if other not in seen and edges[other]["kind"] != "read":
+                            seen.add(other)
+                            component.append(other)
             found.append(set(component))
         return found
 
@@ -172,7 +174,7 @@ class AliasGraph:
         if sharing is NOTHING_SHARED:
             return
         links: dict[Node, dict[Slot, Link]] = {source: {} for source in sharing.adopted}
-        if pick := picked(self.scope, node):
+        if node.target is operator.getitem and (pick := picked(self.scope, node)):
             links[pick[0]] = {}
         for slot, link in sharing.links.items():
             if isinstance(link, Sibling):

@@ -72,6 +72,8 @@ def of_call(scope: Scope, node: Node) -> Sharing:
     op = _torch.aten_op(node.target)
     if not node.op.startswith("call") or (op is not None and _is_inert(op)):
         return NOTHING_SHARED
+    if op is not None and node.args and _returns_target(op) and isinstance(target := node.args[0], Node):
+        return Sharing({None: View(target, same_object=True)}, (target,))
     written = effects.written_nodes(node, op) if op is not None else ()
     adopted = leaves(node.args[1:2], Node) if op is aten.set_.source_Tensor else ()
     return Sharing(by_slot(_links(scope, node, op)), written, adopted)
@@ -81,6 +83,13 @@ def by_slot(found: Link | list[Link | None] | None) -> dict[Slot, Link]:
     if isinstance(found, list):
         return {index: link for index, link in enumerate(found) if link is not None}
     return {} if found is None else {None: found}
+
+
+@functools.cache
+def _returns_target(op: OpOverload) -> bool:
+    """Like most writes: it changes the data of its first argument alone, and returns it."""
+    spec = effects.signature(op)
+    return spec.writes_first and spec.returns == spec.written and not spec.metadata
 
 
 @functools.cache
@@ -140,8 +149,7 @@ def _is_only_handle(scope: Scope, node: Node) -> bool:
     """Whether, from here on, only this node sees the storage of its argument, so that it counts as the owner."""
 
     def returns_target(each: Node) -> bool:
-        op = _torch.aten_op(each.target)
-        return op is not None and effects.signature(op).writes_first and not effects.signature(op).metadata
+        return (op := _torch.aten_op(each.target)) is not None and _returns_target(op)
 
     def is_new(each: Node) -> bool:
         return (op := _torch.aten_op(each.target)) is not None and _never_aliases(op)

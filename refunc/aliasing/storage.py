@@ -72,16 +72,13 @@ class Storage:
     base: Alias = field(init=False)
     roots: list[Alias] = field(default_factory=list)
     written: dict[Alias, Node] = field(default_factory=dict)  # The roots that a write may reach, and the last one.
+    external: bool = False  # Its roots are inputs of the graph.
     writes: int = 0
     viewed: bool = False
     by_address: bool = False  # Some alias is given by its place in memory, so the roots' strides matter.
     stepped: bool = False  # Some alias is a step away that needs a fixed rank.
     shaped_by_example: bool = False  # And it is a view of an inexact one.
     doubt: str | None = None  # Why it may have aliases that the plan does not know.
-
-    @property
-    def external(self) -> bool:
-        return is_input(self.roots[0].node)
 
     @property
     def owner(self) -> Node:
@@ -121,7 +118,7 @@ class Storages:
         return [[roots[index] for index in sorted(group)] for group in nx.connected_components(graph)]
 
     def _storage(self, roots: Sequence[Root]) -> Storage:
-        storage = Storage()
+        storage = Storage(external=is_input(roots[0][0]))
         self.all.append(storage)
         storage.roots = [Alias(storage, layout, node=node, index=index) for node, index, layout in roots]
         storage.base = largest = storage.roots[0]

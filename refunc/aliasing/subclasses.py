@@ -17,7 +17,12 @@ _REMEDY = "Use refunc.export or refunc.backend, which first take it apart into p
 
 def check(scope: Scope, regions: Sequence[Region]) -> None:
     """Refuse a write to a subclass, from one, or to a tensor inside one."""
-    subclasses = {node: value for node in scope.position if _torch.is_subclass(value := _value(scope, node))}
+    unusual = (
+        node
+        for node in scope.position
+        if type(node.meta.get("val")) is not _torch.FakeTensor or "example_value" in node.meta
+    )
+    subclasses = {node: value for node in unusual if _torch.is_subclass(value := _value(scope, node))}
     if not subclasses:
         return
     inside = set().union(*map(_torch.inner_storages, subclasses.values()))

@@ -31,6 +31,17 @@ def chooses(node: Node) -> bool:
     return name in _VIEW_OR_COPY or (name == "to" and bool(leaves((node.args, node.kwargs), torch.memory_format)))
 
 
+def choices_in(scope: Scope) -> Set[Node]:
+    """Every node that `chooses`, asking about each target once."""
+    if choices_in not in scope.cache:
+        samples = {id(node.target): node for node in scope.position if node.op.startswith("call")}
+        targets = {key for key, node in samples.items() if stem_of(node) in (*_VIEW_OR_COPY, "to")}
+        scope.cache[choices_in] = (
+            {n for n in scope.position if id(n.target) in targets and chooses(n)} if targets else set()
+        )
+    return scope.cache[choices_in]
+
+
 def last_read(scope: Scope, nodes: Iterable[Node]) -> float:
     """The position of the last use of any of these. The caller reads an input after all else."""
     return max(

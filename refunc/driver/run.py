@@ -96,7 +96,7 @@ def _edited_directly(module: GraphModule, found: scan.Suspects, mode: Mode) -> b
     ):
         return False
     scope = Scope(module, mode=mode)
-    if scope.fakes.has_symbols and any(map(view_or_copy.chooses, module.graph.nodes)):
+    if scope.fakes.has_symbols and view_or_copy.choices_in(scope):
         return False
     removal = plan_removal(scope, CopyBack(), found.writes)
     if removal is not None:

@@ -18,6 +18,8 @@ from refunc.ir.layout import Info, Layout, described, layout_of
 from refunc.ir.modes import DEFAULT_MODE, Mode, Modes
 from refunc.ir.nested import leaves
 
+INPUT_OPS = ("placeholder", "get_attr")
+
 
 class Placement(NamedTuple):
     """Where an input lies. Inputs with equal `allocation` share a storage."""
@@ -69,7 +71,7 @@ class Scope:
         return Modes(self.graph, self.position, self.initial_mode)
 
     def mode_at(self, node: Node) -> Mode:
-        return self.modes.after(self.position[node])
+        return self.modes.after(self.position[node]) if self.modes.switches else self.initial_mode
 
     def attribute(self, node: Node) -> Any:
         return fetch(self.module, str(node.target))
@@ -140,7 +142,7 @@ def fetch(module: torch.nn.Module, path: str) -> Any:
 
 
 def is_input(node: object) -> bool:
-    return isinstance(node, Node) and node.op in ("placeholder", "get_attr")
+    return isinstance(node, Node) and node.op in INPUT_OPS
 
 
 def fake_mode_of(module: GraphModule) -> _torch.FakeTensorMode | None:

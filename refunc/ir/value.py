@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -11,6 +12,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from refunc.ir.layout import Info, Layout
+from refunc.ir.nested import NESTING
 from refunc.ir.sizes import Symbolic
 
 Target: TypeAlias = Callable[..., object]
@@ -73,4 +75,6 @@ def swapped(arguments: Any, field: str) -> Any:
     """The arguments, with this field of each Value in its place."""
     if not arguments:
         return arguments
+    if type(arguments) is tuple and not any(map(isinstance, arguments, itertools.repeat(NESTING))):
+        return tuple([getattr(each, field) if type(each) is Value else each for each in arguments])
     return map_aggregate(arguments, lambda leaf: getattr(leaf, field) if type(leaf) is Value else leaf)

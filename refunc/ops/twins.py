@@ -97,7 +97,7 @@ def by_twin(draft: Draft, op: OpOverload, named: Named) -> Form:
     twin = twin_of(op)
     assert twin is not None
     target = named[spec.written[0]]
-    if effects.is_random(op) and type(target) is Value and not spec.outs:  # Draws follow the target's layout.
+    if spec.random and type(target) is Value and not spec.outs:  # Draws follow the target's layout.
         named = named | {spec.written[0]: emit.restride(draft, target, target.layout.dense)}
     args, kwargs = twin_arguments(twin, named)
     if spec.outs and type(target) is Value:
@@ -108,7 +108,10 @@ def by_twin(draft: Draft, op: OpOverload, named: Named) -> Form:
         if spec.outs or spec.returns != spec.written or type(target) is not Value:
             raise
         return _shaped_as_target(draft, twin.op, args, kwargs, spec.written[0], target.layout)
-    call.live = effects.is_random(op)
+    call.live = spec.random
+    if spec.returns == spec.written and type(target) is Value and call.is_tensor:
+        _flag_doubtful_strides(op, twin.op, call, call, target)
+        return Form({spec.written[0]: call}, [None])
     # The twin returns the op's results, then the written arguments that are not among them.
     slots = [*spec.returns, *(name for name in spec.written if name not in spec.returns)]
     values = [call] if len(slots) == 1 else [draft.item(call, index) for index in range(len(slots))]
@@ -162,7 +165,7 @@ def _flag_doubtful_strides(
     info = value.layout
     if len(info.long_dims) < 2 or not same_shape(info.size, target.layout.size):
         return
-    if info.is_contiguous and _is_plain(op, twin) and all(_is_packed(each) for each in call.inputs):
+    if info.is_contiguous and _is_plain(op, twin) and all(map(_is_packed, call.inputs)):
         return
     operands = [each for each in call.inputs if each.is_tensor]
     pointwise = torch.Tag.pointwise in twin.tags

@@ -35,7 +35,7 @@ class Contents:
 
     def read(self, alias: Alias) -> Value:
         """The cheapest value with the alias's contents. Its strides may be other than eager's."""
-        if self.history.restore(self.last_write):
+        if self.history.before is not None and self.history.restore(self.last_write):
             self._known = {}
         if alias is self.storage.base:
             return self.root.settle(self.draft)
@@ -112,9 +112,12 @@ class Contents:
         return self._descend(top, chain, self._templates, rewire=False)
 
     def write(self, alias: Alias, value: Value, node: Node | None, *, tracked: bool = True) -> None:
-        if tracked:
-            self.history.restore(self.last_write)
-        self.history.note_write(alias, value, tracked=tracked)
+        self.history.note_write(alias, value, self.last_write, tracked=tracked)
+        self.last_write, self._known = node, {}
+        if alias is self.storage.base:
+            self.root.clear()
+            self.root.value, self.root.write = value, node
+            return
         top, chain = self._climb(alias, ())
         cell = self._cells[top]
         values = {top: cell.value}
@@ -125,8 +128,6 @@ class Contents:
             self._cells[each], values[each] = cell, cell.value
         cell.clear()
         cell.value, cell.write = value, node
-        self.last_write = node
-        self._known = {}
 
     def _open(self, cell: Cell, alias: Alias, taken: Step, values: Values, replacement: Value | None) -> Cell:
         """The edit for an alias, started if need be."""

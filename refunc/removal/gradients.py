@@ -79,16 +79,18 @@ class History:
     def __init__(self, draft: Draft, root: Cell) -> None:
         self._draft, self._root = draft, root
         self.tracked = False  # Whether autograd has seen a write.
-        self._before: Value | None = None  # The base before some writes that autograd has not seen.
+        self.before: Value | None = None  # The base before some writes that autograd has not seen.
         self._after: Value | None = None  # The base after them, without a gradient.
         self._forked: Alias | None = None  # A detached alias whose pending edits carry a gradient.
 
-    def note_write(self, alias: Alias, value: Value, *, tracked: bool) -> None:
+    def note_write(self, alias: Alias, value: Value, last_write: Node | None, *, tracked: bool) -> None:
         if tracked:
+            if self.before is not None:
+                self.restore(last_write)
             self.tracked, self._after = True, None
-        elif self._before is None:
+        elif self.before is None:
             before = self._root.settle(self._draft)
-            self._before, self._after = before if before.grad else None, None
+            self.before, self._after = before if before.grad else None, None
         if self._forked and alias.detached is not self._forked:
             self._root.settle(self._draft)  # This hands the detached tensor its history before it is overwritten.
         self._forked = alias.detached if value.grad or alias.detached is self._forked else None
@@ -96,14 +98,14 @@ class History:
     def restore(self, last_write: Node | None) -> bool:
         """Give the base its gradient back, once autograd is looking again. Returns whether its value changed."""
         draft = self._draft
-        if self._before is None or not draft.scope.modes.after(draft.now).grad:
+        if self.before is None or not draft.scope.modes.after(draft.now).grad:
             return False
         self._after = self._root.settle(draft)
         with draft.after(draft.now, last_write):
-            self._root.value = emit.untracked(draft, self._before, self._after)
-        self._before = None
+            self._root.value = emit.untracked(draft, self.before, self._after)
+        self.before = None
         return True
 
     def without_gradient(self) -> Value | None:
         """The base, sparing the nodes that carry a gradient past writes under no_grad. None if there are none."""
-        return self._after if self._before is None else self._root.settle(self._draft)
+        return self._after if self.before is None else self._root.settle(self._draft)

@@ -28,7 +28,7 @@ from refunc.ir import overlap
 from refunc.ir.draft import Draft
 from refunc.ir.layout import Info, Layout
 from refunc.ir.nested import leaves
-from refunc.ir.scope import Scope, is_input
+from refunc.ir.scope import INPUT_OPS, Scope
 from refunc.ir.sizes import known
 from refunc.ops import effects, functional_forms, view_rules
 from refunc.ops.resized_outs import resized_outs
@@ -107,7 +107,7 @@ def make_plan(scope: Scope, regions: Sequence[Region]) -> Plan | None:
     planner_of = {node: planner for planner in planners for node in planner.region.nodes}
     readers = {node for region in regions for node in region.readers}
     for node in sorted(planner_of.keys() | readers, key=scope.position.__getitem__):
-        if is_input(node):
+        if node.op in INPUT_OPS:
             continue
         planner = planner_of.get(node)
         operands = {
@@ -165,7 +165,9 @@ class _Planner:
     def _define_inputs(self) -> dict[Node, Alias]:
         inputs = self.scope.inputs
         groups: dict[Hashable, list[Node]] = {}
-        for node in filter(is_input, self.region.nodes):
+        for node in self.region.nodes:
+            if node.op not in INPUT_OPS:
+                continue
             self.held[node] = None
             if node in inputs:
                 groups.setdefault(inputs[node].allocation, []).append(node)
@@ -258,12 +260,14 @@ class _Planner:
         visit = Visit(node, operands, writes=True)
         self.plan.visits.append(visit)
         op, targets = _torch.aten_op(node.target), self.aliases.written(node)
-        if op is not None and effects.signature(op).metadata:
-            self._change_metadata(visit, op, targets.pop())
-        elif op is not None and not functional_forms.has_form(op):
-            raise functional_forms.no_form(op)
-        elif op is not None and effects.signature(op).outs:
-            self._resize_outs(visit, op)
+        if op is not None:
+            spec = effects.signature(op)
+            if spec.metadata:
+                self._change_metadata(visit, op, targets.pop())
+            elif not functional_forms.has_form(op):
+                raise functional_forms.no_form(op)
+            elif spec.outs:
+                self._resize_outs(visit, op)
         for target in targets:
             visit.targets[target] = self._writable(node, self._tensor(target).alias)
         if self.scope.mode_at(node).transforms:
@@ -271,7 +275,11 @@ class _Planner:
         if op is not None and targets:
             effects.check_sizes(self.scope, node, op)
             visit.verdict = self._check_hazards(visit, op)
-        self.held[node] = self._results(node, self.aliases.links(node), movable=False)
+        link = self.aliases.link(node, None)
+        if type(link) is View and link.same_object:
+            self.held[node] = self.held[link.source]
+        else:
+            self.held[node] = self._results(node, self.aliases.links(node), movable=False)
         visit.results = _binding(self.held[node])
         for alias in visit.targets.values():
             if alias.storage.doubt:
@@ -290,8 +298,8 @@ class _Planner:
     def _check_hazards(self, visit: Visit, op: OpOverload) -> Verdict:
         node = visit.node
         seen = leaves((node.args, node.kwargs) if node.kwargs else node.args, Node)
-        storages = [alias.storage for alias in leaves(list(map(visit.operands.get, seen)), Alias)]
-        if len(set(storages)) == len(storages) and all(alias.layout.is_dense for alias in visit.targets.values()):
+        given = leaves(list(map(visit.operands.get, seen)), Alias)
+        if len({alias.storage for alias in given if alias.layout.is_dense}) == len(given):
             return _SAFE
         named = effects.by_name(op, node.args, node.kwargs)
         written = effects.written_names(op, named)

@@ -67,7 +67,7 @@ def _arguments(env: Environment, visit: Visit) -> dict[Node, Held]:
 
 def _may_become_a_view(scope: Scope, node: Node) -> bool:
     """A `reshape` that copies here may be a view at size 1, and then shows its argument's strides."""
-    return view_or_copy.chooses(node) and view_or_copy.obstacles_to_a_view(scope, node) is not None
+    return node in view_or_copy.choices_in(scope) and view_or_copy.obstacles_to_a_view(scope, node) is not None
 
 
 def _tolerates(scope: Scope, node: Node, changed: dict[Node, Held]) -> bool:

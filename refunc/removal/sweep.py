@@ -14,7 +14,7 @@ from typing import NamedTuple, NoReturn
 
 from torch.fx import Node
 
-from refunc.aliasing import assumptions, scan, subclasses, subgraph_links
+from refunc.aliasing import assumptions, scan, subclasses, subgraph_links, view_or_copy
 from refunc.aliasing.assumptions import Assumptions
 from refunc.aliasing.regions import Region, aliases_of, find_regions
 from refunc.aliasing.storage import Alias
@@ -91,7 +91,7 @@ def _for_subgraphs(request: Request) -> control_flow.Rewrite:
 def _prepare(scope: Scope, exit: Exit, request: Request) -> tuple[Scope, _Prepared]:
     """Add the writes that other sizes need, and respell those beside a kept one."""
     prepared = _UNPREPARED
-    if scope.fakes.has_symbols and not isinstance(exit, Discarded):
+    if scope.fakes.has_symbols and not isinstance(exit, Discarded) and view_or_copy.choices_in(scope):
         followers = sometimes_views.Followers(scope, _writes_of(scope), guarded=request.guarded)
         if followers.draft.calls:
             prepared = _Prepared(commit(followers.draft), settled=followers.settled)

@@ -68,11 +68,9 @@ def _write_by_op(env: Environment, visit: Visit, op: OpOverload, named: Named) -
             values[name] = mapped(env.safe_to_save, values[name])
     outcome = functional_forms.compute(env.draft, op, values)
     tracked = subgraphs.tracks_grad(env.scope, visit.node)
-    new = {
-        target: value
-        for name in written
-        for target, value in zip(leaves(named.get(name), Node), leaves(outcome.written.get(name), Value))
-    }
+    new: dict[Node, Value] = {}
+    for name in written:
+        new.update(zip(leaves(named.get(name), Node), leaves(outcome.written.get(name), Value)))
     if parts:
         custom_writes.store(env, visit, parts, new, tracked)
     for target, value in new.items():
