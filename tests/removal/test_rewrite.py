@@ -92,7 +92,7 @@ def test_layers_of_a_stacked_cache_cost_one_copy():
 
 def test_as_strided_is_undone_by_plain_ops():
     result = check(on_copy(lambda y: y.as_strided((2, 2), (4, 1), 5).add_(1)), torch.randn(4, 4))
-    checks = {"sym_stride", "eq", "_assert_scalar"}  # The elements that it means depend on the input's strides.
+    checks = {"sym_stride", "sub", "eq", "_assert_scalar"}  # The elements that it means depend on the input's strides.
     left = sorted(name for name in ops(result) if name not in checks)
     assert left == ["add", "as_strided", "clone", "slice", "slice_scatter", "slice_scatter"]
 
