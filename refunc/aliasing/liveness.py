@@ -72,6 +72,12 @@ class Place:
         path = self.path()[-2::-1]
         return (path[0].node, tuple(each.step for each in path if each.step)) if path and path[0].node else None
 
+    @cached_property
+    def is_inexact(self) -> bool:
+        """Whether its shape is another when a dynamic size is 1, so that a view of it may lie elsewhere then."""
+        above = self.parent.layout if self.parent else None
+        return self.step is not None and above is not None and self.step.changes_at_size_one(above)
+
     def is_same(self, other: Place) -> bool:
         """Two inputs that share storage in the example need not do so in a call, so they never count."""
         if self.layout is None or other.layout is None:
@@ -165,7 +171,7 @@ class Liveness:
             if place.layout is None or isinstance(step, Detach):
                 continue
             layout = step.layout(self.scope, place.layout)
-            if layout is None:
+            if layout is None or place.is_inexact:
                 place = place.top
             elif isinstance(step, Anywhere):
                 place = self._anywhere(place.path()[-2], layout)

@@ -35,7 +35,7 @@ class _History:
 
     saver: Node | None = None  # The first call that saves a tensor in it.
     tracked: bool = False  # Some tensor in it needs a gradient.
-    obstacle: Node | None = None  # A leaf, or a view that autograd cannot follow across a write.
+    obstacle: Node | None = None  # A view that autograd cannot follow across a write.
 
 
 class Gradients:
@@ -56,8 +56,7 @@ class Gradients:
         savers += [history.saver] if history.saver else []
         history.saver = min(savers, key=self.scope.position.__getitem__, default=None)
         history.tracked |= any(tensor in self._needed for _, tensor in made)
-        leaves_ = (tensor for _, tensor in made if tensor in self.scope.grad_inputs)
-        history.obstacle = history.obstacle or next(leaves_, None) or self._obstacle(uses)
+        history.obstacle = history.obstacle or self._obstacle(uses)
 
     def objection(self, node: Node, target: Node, place: Place, uses: list[Use], write_back: Node | None) -> str | None:
         """Why `node`, whose result has these uses, may not write to the place of `target`."""
@@ -71,7 +70,8 @@ class Gradients:
         else:  # In place, the result would have the target's history.
             tracking = (use for use in uses if use.user is not write_back and self._tracks(use.user))
             seeing = (user for user, tensor in tracking if not self._is_detached(tensor))
-            obstacle = next(seeing, None) if history.tracked and not self._is_detached(target) else None
+            inherits = history.tracked and not self._is_detached(target)
+            obstacle = (node if self._tracks(node) else next(seeing, None)) if inherits else None
             history.obstacle = history.obstacle or (node if history.tracked else None)
         return (
             f"autograd would not give the same gradients, because of `{obstacle.name}`{_REMEDY}" if obstacle else None

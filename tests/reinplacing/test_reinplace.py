@@ -250,6 +250,50 @@ def test_sizes_and_positions_may_be_dynamic():
     assert_same_module(build(), reloaded(back), *calls)
 
 
+def test_a_view_that_lies_elsewhere_at_size_one_keeps_its_copy():
+    def forward(self, x):
+        y = x * 1
+        return y.select_scatter(y[0] + 1, 0, 0) + y[:2][-1]
+
+    model = module(forward)
+    functional = refunc.export(model, noise((4, 3)), dynamic_shapes=({0: Dim.AUTO},))
+    assert_same_module(model, refunc.reinplace(functional), noise((4, 3)), noise((1, 3)))
+
+
+def test_state_in_attributes_is_written():
+    def build():
+        return module(lambda self, x: self.total.add_(x)[1:].sum(), {"total": torch.zeros(3)})
+
+    back = refunc.reinplace(refunc.export(build(), noise(3)).module())
+    assert ops(back) == ["add_", "slice", "sum"]
+    assert_same_module(build(), back, noise(3), noise(3))
+
+
+def test_a_kept_write_and_the_write_backs_before_it_stay_in_order():
+    def program(x, y):
+        x.mul_(2)
+        bump(x, y)
+        x[0].sub_(y[1])
+        return x * 1
+
+    args = noise((3, 3), (3, 3))
+    back = check_back(program, refunc.functionalize(trace(program, *args), keep=[torch.ops.reinplacing.bump]), args)
+    assert ops(back)[:2] == ["mul_", "bump"]
+
+
+def test_a_cache_is_written_from_trainable_weights():
+    def forward(self, x):
+        self.cache[1] = x * self.weight
+        return self.cache.sum(0)
+
+    def build():
+        return module(forward, {"cache": torch.zeros(2, 3)}, weight=torch.nn.Parameter(torch.ones(3)))
+
+    back, eager = refunc.reinplace(refunc.export(build(), noise(3))).module(), build()
+    assert "select_scatter" not in ops(back)
+    torch.testing.assert_close(*(torch.autograd.grad(each(*noise(3)).sum(), each.weight) for each in (back, eager)))
+
+
 def test_a_scatter_in_a_branch_is_written_but_not_its_operand():
     def edit(x):
         return x.index_put([torch.arange(1)], x[1] + 1).sin().select_scatter(x[0], 0, 2)
