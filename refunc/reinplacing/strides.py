@@ -15,6 +15,7 @@ from refunc.aliasing.stride_readers import STORAGE_READERS, packet_of, tolerates
 from refunc.errors import FakeRunError
 from refunc.ir.layout import Info, Layout
 from refunc.ir.nested import leaves
+from refunc.ir.overlap import may_overlap_itself
 from refunc.ops import subgraphs, view_rules
 from refunc.ops.step_search import follow
 from refunc.ops.steps import Anywhere
@@ -24,10 +25,18 @@ from refunc.reinplacing.updates import JOINS, SCATTERED_VIEWS
 aten = torch.ops.aten
 # Their result has the strides and the offset of their first argument, in a copy of its whole storage.
 _LAYOUT_KEEPERS = {*SCATTERED_VIEWS, aten.copy.default}
+_IN_MEMORY_ORDER = (aten.uniform.default, aten.bernoulli.p)  # Whatever gaps their target has, unlike `normal`.
 
 
 def keeps_layout(node: Node) -> bool:
     return _torch.aten_op(node.target) in _LAYOUT_KEEPERS or wrappers.is_wrapper(node)
+
+
+def draws_alike(node: Node, a: Layout, b: Layout) -> bool:
+    """Whether a sampler fills these two layouts with the same draws."""
+    if _torch.aten_op(node.target) in _IN_MEMORY_ORDER:
+        return a.dense.same_strides(b.dense) and not may_overlap_itself(a) and not may_overlap_itself(b)
+    return a.is_dense and a.same_strides(b)
 
 
 def _stays_row_major(change: tuple[Layout, Layout]) -> bool:
@@ -109,6 +118,8 @@ class Relayout:
         # A join is contiguous unless all its pieces are channels-last. Asking it again would cost its width.
         if op in JOINS and (self.scope.layout(node).rank not in (4, 5) or all(map(_stays_row_major, pairs))):
             return True
+        if op in _IN_MEMORY_ORDER:
+            return not restrided or all(draws_alike(node, *pair) for pair in pairs)
         if restrided and op not in view_rules.RULES and not self._tolerates(node, bool(views)):
             return False
         if wrappers.is_wrapper(node) and (displaced or shifted):

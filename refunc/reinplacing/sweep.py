@@ -33,7 +33,7 @@ from refunc.ops.effects import Kind
 from refunc.reinplacing.goals import Goals, WriteBack, find_update
 from refunc.reinplacing.gradients import Gradients
 from refunc.reinplacing.runtime import Runtime
-from refunc.reinplacing.strides import Relayout, keeps_layout
+from refunc.reinplacing.strides import Relayout, draws_alike, keeps_layout
 from refunc.reinplacing.updates import Call, Part, Update, ignores_values, replaced_part
 
 aten = torch.ops.aten
@@ -210,7 +210,7 @@ class Sweep:
             yield f"the elements that it changes may repeat, or lie outside `{part.base.name}`"
             return
         op = _torch.aten_op(node.target)
-        if op and effects.is_random(op) and not (layout.is_dense and layout.same_strides(self.scope.layout(node))):
+        if op and effects.is_random(op) and not draws_alike(node, layout, self.scope.layout(node)):
             yield "its draws follow the strides of its target"
         elementwise = op is not None and (torch.Tag.pointwise in op.tags or op.overloadpacket in _ELEMENTWISE)
         for read in place.reads_from(self._time(node)):

@@ -194,6 +194,7 @@ def test_plain_arithmetic_on_intermediates_is_left_alone():
         (lambda x, y: x[:, 1].add_(y[0]), ["select", "select", "add_"]),
         (lambda x, y: x[1:].copy_(y[:2]), ["slice", "slice", "copy_"]),
         (lambda x, y: x.diagonal().fill_(2), ["diagonal", "fill_"]),
+        (lambda x, y: x[:, 1].uniform_(), ["select", "uniform_"]),
         (lambda x, y: x.t()[0].mul_(3), ["t", "select", "mul_"]),
         (lambda x, y: torch._foreach_add_([x, y], 1), ["_foreach_add_"]),
         (lambda x, y: bump(x, y), ["bump"]),

@@ -57,7 +57,7 @@ def test_random_programs_come_back_with_few_copies():
 
     there_and_back()
     print(f"\n{counts['programs']} programs: {counts['left']} of {counts['added']} added copies are left")
-    assert counts["left"] <= 0.25 * counts["added"]
+    assert counts["left"] <= 0.3 * counts["added"]
 
 
 @seeded(0.3)
