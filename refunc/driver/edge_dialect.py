@@ -11,7 +11,7 @@ from torch.fx.node import Argument
 from refunc import _torch
 from refunc.decompose.engine import Engine
 from refunc.decompose.policy import Composites, Policy
-from refunc.decompose.table import read_table
+from refunc.decompose.table import Entry, Operator, read_table
 from refunc.ir.commit import Renamed
 from refunc.ir.fakes import Fakes
 from refunc.ir.layout import Layout, layout_of
@@ -35,7 +35,11 @@ def is_edge(module: GraphModule) -> bool:
 def restore_dialect(scope: Scope) -> Renamed:
     """Turn ATen ops, which the dialect rejects, into edge ops."""
     defaults = read_table(torch.export.default_decompositions())
-    table = {op: entry for op, entry in defaults.items() if isinstance(op, _torch.OpOverload) and torch.Tag.core not in op.tags}
+    table: dict[Operator, Entry] = {
+        op: entry
+        for op, entry in defaults.items()
+        if isinstance(op, _torch.OpOverload) and torch.Tag.core not in op.tags
+    }
     uses_dim_order = _uses_dim_order(scope.module)
     renamed = Engine(Policy(table, Composites.OPENED, only=_is_aten)).apply_table(scope)
     for node in filter(_is_aten, _nodes(scope.module)):
