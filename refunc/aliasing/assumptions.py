@@ -31,11 +31,11 @@ _MOST_EXAMINED = 64  # In one region. Past that, asking whether each choice show
 
 @dataclass(frozen=True)
 class Assumptions:
-    """Each holds for the example. The node with each is the one to name if it fails."""
+    """Each holds for the example."""
 
-    strides: dict[Node, tuple[Layout, Node]] = field(default_factory=dict)  # Of inputs.
+    strides: dict[Node, Layout] = field(default_factory=dict)  # Of inputs.
     distances: list[tuple[Node, Node, Int]] = field(default_factory=list)  # From one input to another in its storage.
-    not_one: list[tuple[torch.SymInt, Node]] = field(default_factory=list)
+    not_one: list[tuple[torch.SymInt, Node]] = field(default_factory=list)  # Each with its `squeeze`.
     copies: dict[Node, Sequence[Obstacle]] = field(default_factory=dict)  # Calls that must not become views.
 
 
@@ -52,8 +52,8 @@ def of_regions(scope: Scope, regions: Sequence[Region], storages: Sequence[Stora
                 deciding.append(node.all_input_nodes[0])
                 if node not in settled and (obstacles := view_or_copy.obstacles_to_a_view(scope, node)) is not None:
                     found.copies[node] = obstacles
-    for node, cause in inputs_behind(scope, deciding):
-        found.strides[node] = scope.layout(node), cause
+    for node, _ in inputs_behind(scope, deciding):
+        found.strides[node] = scope.layout(node)
     for storage in storages:
         if len(storage.roots) > 1:
             _note_shared_inputs(scope, storage, found)
@@ -116,7 +116,7 @@ def _note_shared_inputs(scope: Scope, storage: Storage, found: Assumptions) -> N
     if storage.external and not scope.is_subgraph and not all(r.layout.static for r in storage.roots):
         for root in storage.roots:
             if root.node is not None and root.node.op == "placeholder":
-                found.strides[root.node] = root.layout, root.node
+                found.strides[root.node] = root.layout
                 if root is not first and root.layout.dtype == first.layout.dtype:
                     found.distances.append((storage.owner, root.node, root.layout.offset - first.layout.offset))
 

@@ -28,7 +28,7 @@ def like_torch(op: OpOverload, *, whole_table: bool, triton_ops: bool) -> list[E
     """
     if op is aten.lift_fresh_copy.default or (whole_table and op is aten.fill.Tensor):
         return [_OWN[op]]
-    if op in MEASURES:
+    if op in MEASURES or op is aten.sym_size.int:  # The last would only lead back to itself.
         return []
     entry = _torch.triton_body(op) if triton_ops and _torch.opens_into_triton_kernels(op) else None
     if entry is None and not effects.signature(op).written:  # Writes are removed before torch's entries apply.

@@ -25,25 +25,21 @@ aten = torch.ops.aten
 
 def draft_assumptions(draft: Draft, assumed: Assumptions) -> None:
     """They go before every other call."""
-    for node, (layout, cause) in assumed.strides.items():
-        with draft.after(draft.start, cause):
-            _check_strides(draft, node, layout)
+    for node, layout in assumed.strides.items():
+        _check_strides(draft, node, layout)
     for first, second, distance in assumed.distances:
-        with draft.after(draft.start, second):
-            offsets = (draft.infer(aten.sym_storage_offset.default, draft.existing(each)) for each in (second, first))
-            apart = draft.call(operator.sub, tuple(offsets), {}, distance)
-            holds = draft.call(operator.eq, (apart, distance), {}, True)
-            _check(draft, holds, f"the inputs {first} and {second} must overlap as they did in the example")
+        offsets = (draft.infer(aten.sym_storage_offset.default, draft.existing(each)) for each in (second, first))
+        apart = draft.call(operator.sub, tuple(offsets), {}, distance)
+        holds = draft.call(operator.eq, (apart, distance), {}, True)
+        _check(draft, holds, f"the inputs {first} and {second} must overlap as they did in the example")
     for size, cause in assumed.not_one:
-        with draft.after(draft.start, cause):
-            holds = draft.call(operator.ne, (size, 1), {}, size != 1)
-            _check(draft, holds, f"{cause} behaves in another way at size 1: export that size apart, as a static one")
+        holds = draft.call(operator.ne, (size, 1), {}, size != 1)
+        _check(draft, holds, f"{cause} behaves in another way at size 1: export that size apart, as a static one")
 
 
 def draft_copy_checks(draft: Draft, assumed: Assumptions) -> None:
     """They go last, as they may need sizes that depend on the data."""
     for node, obstacles in assumed.copies.items():
-        draft.origin = node
         copies = draft.infer(aten.logical_not.default, is_view(draft, obstacles, draft.scope.layout(node)))
         message = f"at these sizes {node} is a view, which a write would show: use clone in its place"
         draft.call(aten._assert_async.msg, (copies, message), {}, None).live = True

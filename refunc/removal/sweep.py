@@ -160,9 +160,11 @@ def plan_removal(
     if not (request.guarded or isinstance(exit, Discarded)):  # An entry is recorded anew for each layout.
         assumed = assumptions.of_regions(scope, regions, plan.storages, prepared.settled)
     try:
+        first_write = env.draft.origin = next(iter(writes), None)  # The checks take its provenance.
         checks.draft_assumptions(env.draft, assumed)
         operands = _sweep(env, set(request.watched), _for_subgraphs(request))
         env.draft.at(scope.graph.output_node())
+        env.draft.origin = first_write
         checks.draft_copy_checks(env.draft, assumed)
         return Removal(env.draft, boundary.finish(env, operands, exit))
     except (Unsupported, FakeRunError) as error:
