@@ -8,7 +8,7 @@ from refunc.driver.reinplace import put_writes_back, read_ops
 from refunc.driver.workspace import Graph
 from refunc.ops.selection import Selection
 
-from .base import GraphPass
+from .base import GraphPass, pass_result
 
 
 class Reinplace(GraphPass):
@@ -27,4 +27,4 @@ class Reinplace(GraphPass):
 
     def call(self, graph: Graph) -> PassResult:
         result, modified = put_writes_back(graph, self._selects, portable=self._portable)
-        return PassResult(result if modified else graph, modified)
+        return pass_result(result if modified else graph, modified)

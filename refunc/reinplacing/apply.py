@@ -18,6 +18,7 @@ from refunc.ir.nested import leaves, mapped
 from refunc.ir.scope import Scope, is_input
 from refunc.ir.value import Value
 from refunc.ops import effects, subgraphs
+from refunc.reinplacing import wrappers
 from refunc.reinplacing.plan import Plan
 from refunc.reinplacing.runtime import Runtime, Values
 from refunc.reinplacing.sweep import InPlace
@@ -64,19 +65,20 @@ def apply_plan(plan: Plan, runtime: Runtime, watched: Iterable[str] = ()) -> dic
 
 
 def _draft_update(draft: Draft, value: Values, liveness: Liveness, runtime: Runtime, decision: InPlace) -> None:
-    update, node = decision.update, decision.update.node
-    own = [info for slot, info in enumerate(liveness.scope.parts(node)) if not update.targets.keys() & {None, slot}]
-    count = len(effects.signature(update.call.op).returns) if update.call else 0
-    results = (own[0] if count == 1 else tuple(own)) if own and count else None
-    calls = [runtime.write(draft, value, call, decision.places, results) for call in decision.calls]
-    draft.replaced[node] = None
-    for slot, pickers in (liveness.pickers(node) or {}).items():
+    update, places = decision.update, decision.places
+    # Only a custom op has results of its own. They come first among those of its wrapper.
+    count = len(effects.signature(update.call.op).returns) if update.call and wrappers.is_wrapper(update.node) else 0
+    own = liveness.scope.parts(update.node)[:count]
+    results = own[0] if len(own) == 1 else tuple(own) or None
+    calls = [runtime.write(draft, value, call, places, results) for call in decision.calls]
+    draft.replaced[update.node] = None
+    for slot, pickers in (liveness.pickers(update.node) or {}).items():
         if slot not in update.targets:
-            result = None if not count else calls[0] if count == 1 else draft.item(calls[0], slot or 0)
-        elif update.call and count and update.call.written == [update.targets[slot]] and runtime.has_strides:
+            result = calls[0] if len(own) < 2 else draft.item(calls[0], slot or 0)
+        elif slot is None and update.call and runtime.has_strides:
             result = calls[0]  # Later reads depend on the write, as they do in a traced graph.
         else:
-            result = runtime.view(draft, value, update.targets[slot], decision.places[update.targets[slot]])
+            result = runtime.view(draft, value, update.targets[slot], places[update.targets[slot]])
         draft.replaced.update(dict.fromkeys(pickers, result))
 
 
@@ -109,18 +111,18 @@ def _fake_value(scope: Scope, within: torch.Tensor | None, leaf: object) -> obje
 def _helpers(liveness: Liveness, plan: Plan, draft: Draft) -> set[Node]:
     """The nodes that may have served only the replaced ones: their views, masks and sizes."""
     found = {node for decision in plan.updates for node in decision.update.absorbed if not is_input(node)}
-    pending = [node.all_input_nodes for node in (*draft.replaced, *found)] + [[each.source for each in plan.finished]]
-    for operands in pending:
-        for each in operands:
-            if (
-                each in found
-                or each in draft.replaced
-                or is_input(each)
-                or effects.kind_of(each) is not effects.Kind.PURE
-            ):
-                continue
-            is_size = isinstance(each.meta.get("val"), torch.SymInt) and not each.meta.get("unbacked_bindings")
-            if is_size or (liveness.aliases.sources(each) and not liveness.reads_data(each)):
-                found.add(each)
-                pending.append(each.all_input_nodes)
+    pending = [each for node in (*draft.replaced, *found) for each in node.all_input_nodes]
+    pending += [each.source for each in plan.finished]
+    for node in pending:
+        if node not in found and node not in draft.replaced and _is_view_or_size(liveness, node):
+            found.add(node)
+            pending += node.all_input_nodes
     return found
+
+
+def _is_view_or_size(liveness: Liveness, node: Node) -> bool:
+    if is_input(node) or effects.kind_of(node) is not effects.Kind.PURE:
+        return False
+    if isinstance(node.meta.get("val"), torch.SymInt):
+        return not node.meta.get("unbacked_bindings")
+    return bool(liveness.aliases.sources(node)) and not liveness.reads_data(node)

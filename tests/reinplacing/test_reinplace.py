@@ -1,10 +1,8 @@
 """What becomes a write, and why a copy stays."""
 
-import copy
-
 import pytest
 import torch
-from oracle import assert_same_module, aten, copies, module, ops, reloaded, trace
+from oracle import assert_same_module, aten, copies, higher_order, module, ops, reloaded, trace
 from round_trips import assert_same_calls, check_back
 from torch.export import Dim
 
@@ -233,6 +231,13 @@ def test_a_stacked_cache_is_written_layer_by_layer(lowered):
     assert_same_module(build(), refunc.functionalize(back), args, args)
 
 
+def test_the_first_wrapper_of_torch_is_unwrapped_too():
+    def program(x, y):
+        x.copy_(higher_order.auto_functionalized(torch.ops.reinplacing.bump.default, x=x, by=y)[1])
+
+    assert ops(back_of(program, *noise(3, 3))[0]) == ["bump"]
+
+
 def test_sizes_and_positions_may_be_dynamic():
     def forward(self, x, start):
         first = start.item()
@@ -377,4 +382,4 @@ def test_bad_arguments_are_named():
     with pytest.raises(refunc.RefuncError, match="Export or trace it first"):
         refunc.reinplace(torch.nn.ReLU())
     with pytest.raises(refunc.RefuncError, match="no fake values"):
-        refunc.reinplace(torch.fx.symbolic_trace(copy.deepcopy(torch.nn.ReLU())))
+        refunc.reinplace(torch.fx.symbolic_trace(torch.nn.ReLU()))
