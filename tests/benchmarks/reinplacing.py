@@ -1,10 +1,9 @@
 """What a call costs once the writes are back, beside the re-inplacers of torch.fx and Inductor.
 
-Each cell is ms per call / peak MiB. Times are medians of CPU time, of calls taken in turn on one thread.
+Each cell is ms per call / peak MiB. A time is the best of many calls, taken in turn on one thread.
 """
 
 import importlib.util
-import statistics
 import sys
 import time
 import warnings
@@ -37,13 +36,13 @@ def heading(*cells):
 
 def milliseconds(calls, rounds):
     def once(call):
-        start = time.process_time()
+        start = time.perf_counter()
         call()
-        return (time.process_time() - start) * 1e3
+        return (time.perf_counter() - start) * 1e3
 
     with torch.no_grad():
         times = [[once(call) for call in calls] for _ in range(2 + 3 * rounds)]
-    return [statistics.median(column) for column in zip(*times[2:])]
+    return [min(column) for column in zip(*times[2:])]
 
 
 def flat_graph(build):
