@@ -13,7 +13,7 @@ _T = TypeVar("_T")
 _WRITTEN_BY_KERNEL: dict[object, list[str]] = {}
 
 
-def has_side_effect(op: OpOverload) -> bool:
+def has_side_effect(op: OpOverload | HigherOrderOperator) -> bool:
     from torch._higher_order_ops.effects import has_effects
 
     return bool(has_effects(op))

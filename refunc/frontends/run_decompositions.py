@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 
 import torch
 from torch.export import ExportedProgram
@@ -20,6 +21,7 @@ from refunc.errors import InputError, UnsupportedWriteError
 from refunc.frontends import handover, tracer_tables
 from refunc.ir.modes import SWITCHES
 from refunc.ops import effects, subgraphs
+from refunc.ops.higher_order.rules import rule_for
 
 
 def run_decompositions(
@@ -45,7 +47,7 @@ def _lowered(program: ExportedProgram, own: Policy, table: Table | None, triton_
     """`own` holds the entries that are not torch's."""
     if _needs_torch(program):
         functional = run_stage(program, None, own).graph
-        if not any(map(_is_unread_draw, _nodes(functional))):  # torch would drop it, and so shift every later draw.
+        if not _has_unread_draw(functional):
             stock_table = None if table is None else tracer_tables.for_stock_tracer(table)
             return functional.run_decompositions(stock_table, triton_ops)
     entries = tracer_tables.originals(table).items()
@@ -56,7 +58,9 @@ def _lowered(program: ExportedProgram, own: Policy, table: Table | None, triton_
         fallback=functools.partial(defaults.like_torch, whole_table=table is None, triton_ops=triton_ops),
         prune=True,
     )
-    return run_stage(program, None, policy).graph
+    result = run_stage(program, None, policy).graph
+    needs_tokens = any(map(_has_ordered_effect, _targets(result))) and not _has_unread_draw(result)
+    return result.run_decompositions({}) if needs_tokens else result
 
 
 def _is_inlined(region: Node) -> bool:
@@ -71,8 +75,19 @@ def _nodes(program: ExportedProgram) -> list[Node]:
     return [node for each in subgraphs.all_modules(program.graph_module) for node in each.graph.nodes]
 
 
-def _is_unread_draw(node: Node) -> bool:
-    return not any(user.users or user.op == "output" for user in node.users) and subgraphs.draws(node)
+def _targets(program: ExportedProgram) -> Iterable[object]:
+    return {id(node.target): node.target for node in _nodes(program) if node.op == "call_function"}.values()
+
+
+def _has_unread_draw(program: ExportedProgram) -> bool:
+    """torch's method would drop it, and so shift every later draw."""
+    unread = (node for node in _nodes(program) if not any(user.users or user.op == "output" for user in node.users))
+    return any(map(subgraphs.draws, unread))
+
+
+def _has_ordered_effect(target: object) -> bool:
+    """torch's form threads a token through such calls, from a new input to a new output."""
+    return isinstance(target, _torch.OpOverload | _torch.HigherOrderOperator) and _torch.has_side_effect(target)
 
 
 def _needs_torch(program: ExportedProgram) -> bool:
@@ -82,13 +97,9 @@ def _needs_torch(program: ExportedProgram) -> bool:
     inputs = (slot.meta.get("val") for slot in program.graph.find_nodes(op="placeholder"))
     if any(isinstance(each, torch.Tensor) and not isinstance(each, _torch.FakeTensor) for each in inputs):
         return True
-    targets = {id(node.target): node.target for node in _nodes(program) if node.op == "call_function"}
-    return any(map(_takes_a_trace, targets.values()))
+    return any(map(_takes_a_trace, _targets(program)))
 
 
 def _takes_a_trace(target: object) -> bool:
-    if isinstance(target, _torch.OpOverload):
-        return _torch.has_side_effect(target)
-    if isinstance(target, _torch.HigherOrderOperator):
-        return target.name() in ("print", "flat_apply")
-    return effects.is_transform(target) or target in SWITCHES
+    rule = rule_for(target)
+    return rule.opaque if rule else effects.is_transform(target) or target in SWITCHES

@@ -185,9 +185,12 @@ def test_preserved_call_signature_can_be_unflattened():
     torch.testing.assert_close(torch.export.unflatten(result)(x), model(x))
 
 
-def test_a_call_with_an_effect_gets_the_tokens_of_torch():
-    program = exported(lambda x: (aten._print("seen"), F.silu(x).mul_(2))[1], torch.ones(2))
-    assert refunc.run_decompositions(program).graph_signature.input_tokens
+@pytest.mark.parametrize("effect", [lambda x: aten._print("seen"), lambda x: higher_order.print("seen"), torch.inverse])
+def test_a_call_with_an_effect_gets_the_tokens_of_torch(effect):
+    model, x = module(lambda self, x: (effect(x), F.silu(x).mul_(2))[1]), torch.eye(2)
+    result = refunc.run_decompositions(torch.export.export(model, (x,)))
+    assert result.graph_signature.input_tokens and "silu" not in ops(result)
+    assert_same_module(model, result, (x,))
 
 
 @pytest.mark.parametrize("lower", [refunc.run_decompositions, lambda p, t: refunc.functionalize(p, decompositions=t)])
