@@ -52,6 +52,12 @@ def runs_on_real_tensors(op: OpOverload) -> bool:
     return should_allow_numbers_as_tensors(op)
 
 
+def rebinding_calls(module: GraphModule) -> list[Node]:
+    """The calls that give a tensor another storage. torch 2.14 has an op of its own for `x.data = value`."""
+    names = ("aten::set_.source_Tensor", "aten::shallow_copy_data_")
+    return [node for node in module.graph.nodes if isinstance(node.target, OpOverload) and node.target.name() in names]
+
+
 def declares_aliasing(op: OpOverload) -> bool:
     return any(result.alias_info for result in op._schema.returns)
 
