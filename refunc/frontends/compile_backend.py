@@ -29,6 +29,7 @@ from refunc.ops import effects, subgraphs
 from refunc.ops.selection import Selection, Selector, read_selection
 
 Compiler = Callable[..., object]
+Rebinding = tuple[Callable[..., object], int]  # The op, and the position of the input.
 
 
 def backend(compiler: Compiler, *, decompositions: Table | None = None, keep: Selection | None = None) -> Compiler:
@@ -66,25 +67,25 @@ def backend(compiler: Compiler, *, decompositions: Table | None = None, keep: Se
     return refunc_backend
 
 
-def _return_rebound_inputs(graph: GraphModule) -> list[int]:
-    """Turn each `set_` of an input into one more output. Returns the positions of those inputs."""
+def _return_rebound_inputs(graph: GraphModule) -> list[Rebinding]:
+    """Turn each `set_` of an input into one more output."""
     slots, output = graph.graph.find_nodes(op="placeholder"), graph.graph.output_node()
     rebound = []
-    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.set_.source_Tensor):
-        if node.args[0] in slots and not node.users:
-            rebound.append(slots.index(node.args[0]))
+    for node in _torch.rebinding_calls(graph):
+        if node.args[0] in slots and not node.users and callable(node.target):
+            rebound.append((node.target, slots.index(node.args[0])))
             output.args = ((*subgraphs.results_of(graph), node.args[1]),)
             graph.graph.erase_node(node)
             graph.recompile()
     return rebound
 
 
-def _rebinding(compiled: _torch.Boxed, rebound: Sequence[int]) -> _torch.Boxed:
+def _rebinding(compiled: _torch.Boxed, rebound: Sequence[Rebinding]) -> _torch.Boxed:
     def run(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         results = compiled(list(inputs))
         with torch.no_grad():
-            for position, value in zip(rebound, results[-len(rebound) :]):
-                torch.ops.aten.set_.source_Tensor(inputs[position], value)
+            for (rebind, position), value in zip(rebound, results[-len(rebound) :]):
+                rebind(inputs[position], value)
         return results[: -len(rebound)]
 
     return _torch.boxed(run)

@@ -78,7 +78,7 @@ class Opened:
     @property
     def rebinds_inputs(self) -> bool:
         """Whether it gives an input another storage, as `x.data = value` does."""
-        nodes = self.graph.graph.find_nodes(op="call_function", target=torch.ops.aten.set_.source_Tensor)
+        nodes = _torch.rebinding_calls(self.graph)
         with _torch.isolated():
             aliases = aliases_of(Scope(self.graph, self.fakes))
             return any(aliases.locate(node.all_input_nodes[0]).root.op == "placeholder" for node in nodes)
