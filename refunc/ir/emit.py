@@ -170,6 +170,17 @@ def as_complex(draft: Draft, pairs: Value) -> Value:
     return view(draft, aten.view_as_complex.default, pairs)
 
 
+def doubted(draft: Draft, value: Value) -> Value:
+    """The value, with strides that cannot be relied on. Its other users may go on relying on them."""
+    if value.target is None:
+        twin = Value(value.info, value.anchor, value.node)
+        twin.base, twin.grad = value.base, value.grad
+    else:
+        twin = draft.call(aten.alias.default, (value,), {}, value.layout, value) if value.base else value
+    twin.unsure = True
+    return twin
+
+
 def detach(draft: Draft, value: Value) -> Value:
     return draft.call(aten.detach.default, (value,), {}, value.layout, value)
 

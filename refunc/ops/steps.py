@@ -350,8 +350,11 @@ class Strided(Step):
         index = arange(self.start, self.start + 1, length=1)
         index = emit.reshape(draft, index, [])
         for length, stride in zip(self.size, self.stride):
-            offsets = draft.infer(aten.mul.Tensor, arange(0, length, length=length), stride)
-            index = draft.infer(aten.add.Tensor, emit.reshape(draft, index, [*index.layout.size, 1]), offsets)
+            # The shapes are given, since a fake kernel would fix a dynamic size that is 1 in the example.
+            counted, size = arange(0, length, length=length), index.layout.size
+            offsets = draft.call(aten.mul.Tensor, (counted, stride), {}, counted.layout)
+            column = emit.reshape(draft, index, [*size, 1])
+            index = draft.call(aten.add.Tensor, (column, offsets), {}, index.layout.fresh([*size, length]))
         result = draft.infer(aten.index_put.default, parent, [index], updated)
         result.reason = PUTS_BACK
         return result

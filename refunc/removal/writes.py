@@ -125,11 +125,11 @@ def _standing_in(env: Environment, source: Value, target: Alias) -> Value:
     """The source of a copy takes the place of its target, unless it changes later or may have other strides."""
     if env.kept and not env.kept.isdisjoint(env.allocations_of(source)):
         return emit.copy(env.draft, source, target.layout.dense, "its source is written in place later")
-    if len(target.layout.long_dims) > 1 and target.layout.is_dense and not source.unsure:
-        varying = assumptions.following_inputs(env.scope)
-        if env.draft.origin and (target.storage.external or target.storage.owner not in varying):
-            source.unsure = env.draft.origin.all_input_nodes[-1] in varying
-    return source
+    if len(target.layout.long_dims) < 2 or not target.layout.is_dense or source.unsure or not env.draft.origin:
+        return source
+    varying = assumptions.following_inputs(env.scope)
+    fixed = target.storage.external or target.storage.owner not in varying
+    return emit.doubted(env.draft, source) if fixed and env.draft.origin.all_input_nodes[-1] in varying else source
 
 
 def _with_zero_gradient(env: Environment, value: Value, target: Alias) -> Value:

@@ -144,6 +144,16 @@ def test_view_of_a_slice_that_clamps_at_size_one():
         assert_same_call(program, result, (torch.randn(rows, 4),))
 
 
+def test_dynamic_size_that_is_one_in_the_example():
+    def program(x):
+        y = x * 1
+        y.unfold(-1, 1, 1)[x.size(0) - 5 : 4] = 3
+        return y
+
+    result = lowered(program, torch.randn(4, 8).t(), shapes=({0: Dim.AUTO},)).module()
+    assert_same_call(program, result, (torch.randn(4, 5).t(),))
+
+
 def test_aliased_inputs_are_the_same_part_at_every_size():
     def program(x, left):
         left.add_(1)

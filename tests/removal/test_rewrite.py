@@ -38,6 +38,16 @@ def test_copy_stays_where_an_output_would_alias(program):
     assert ops(check(program, torch.randn(3)))[-1] == "clone"
 
 
+@pytest.mark.parametrize("source", [lambda x: x, lambda x: x.view(4, 4), lambda x: x.sin()])
+def test_output_is_a_view_of_an_input_that_was_copied_from(source):
+    def program(x):
+        whole = x.copy_(source(x))
+        spare = torch.empty(4, 4).copy_(whole)
+        return whole[-1], spare.view(-1), x.add_(1).t()
+
+    check(program, torch.randn(4, 4))
+
+
 def test_overwritten_writes_are_dropped():
     def write(y):
         y[1].mul_(2)
