@@ -1,9 +1,10 @@
 """What a call costs once the writes are back, beside the re-inplacers of torch.fx and Inductor.
 
-Each cell is ms per call / peak MiB. A time is the best of many calls, taken in turn on one thread.
+Each cell is ms per call / peak MiB. Times are medians of CPU time, of calls taken in turn on one thread.
 """
 
 import importlib.util
+import statistics
 import sys
 import time
 import warnings
@@ -36,13 +37,16 @@ def heading(*cells):
 
 def milliseconds(calls, rounds):
     def once(call):
-        start = time.perf_counter()
-        call()
-        return (time.perf_counter() - start) * 1e3
+        """CPU time is coarse, so a short call is repeated."""
+        start, count = time.process_time(), 0
+        while not count or time.process_time() - start < 0.01:
+            call()
+            count += 1
+        return (time.process_time() - start) * 1e3 / count
 
     with torch.no_grad():
         times = [[once(call) for call in calls] for _ in range(2 + 3 * rounds)]
-    return [min(column) for column in zip(*times[2:])]
+    return [statistics.median(column) for column in zip(*times[2:])]
 
 
 def flat_graph(build):
