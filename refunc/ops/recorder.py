@@ -194,7 +194,7 @@ class Recorder(_torch.TorchDispatchMode):
         if shape_env is not None and shape_env.pending_fresh_unbacked_symbols:
             self.draft.introduce(call, compute_unbacked_bindings(shape_env, result) or {})
         elif call.target is aten._local_scalar_dense.default and isinstance(result, SYMBOLIC):
-            self.draft.introduce(call, {symbol: () for symbol in result.node.expr.free_symbols - self._bound})
+            self.draft.introduce(call, dict.fromkeys(result.node.expr.free_symbols - self._bound, ()))
         self._bound.update(call.bindings or ())
         self.bind(result, call)
         return result

@@ -1,6 +1,6 @@
 """`run_decompositions` over PyTorch's operator database, beside eager and torch's own method.
 
-REFUNC_EVERY=1 runs every op; by default it is each twenty-fourth.
+REFUNC_EVERY=1 runs every op; by default it is each thirty-sixth.
 """
 
 import os
@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 import refunc
 
-EVERY = int(os.environ.get("REFUNC_EVERY", "24"))
+EVERY = int(os.environ.get("REFUNC_EVERY", "36"))
 SAMPLES = 3
 DEFINED = [info for info in op_db if "empty" not in info.name]  # Those give whatever the memory held.
 

@@ -43,7 +43,7 @@ def test_the_callers_entry_comes_first_and_gives_way_if_it_leads_nowhere():
 
 
 def test_a_fault_in_the_callers_entry_is_not_passed_over():
-    with pytest.raises(refunc.RefuncError, match="aten.sigmoid.default cannot be used"):
+    with pytest.raises(refunc.RefuncError, match=r"aten\.sigmoid\.default cannot be used"):
         legalized(F.silu, [aten.mul], torch.randn(3), table={aten.sigmoid.default: lambda x: x[0]})
 
 
