@@ -6,8 +6,10 @@ leaves undefined, is dropped by a rehearsal on real tensors.
 """
 
 import dataclasses
+import os
 
 import torch
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from oracle import aten, copies
 from torch._higher_order_ops import while_loop
@@ -233,3 +235,23 @@ def programs(without=(), forms=("contiguous", "permuted", "offset", "gaps", "ali
         outputs,
         st.sampled_from(dtypes),
     )
+
+
+EXAMPLES = int(os.environ.get("REFUNC_EXAMPLES", "300"))
+
+DENSE = ("contiguous", "permuted")
+
+# Sums over another layout round in another order, and a program can multiply the difference.
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+
+
+def seeded(share):
+    options = settings(
+        max_examples=int(EXAMPLES * share),
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate, Phase.shrink],
+        report_multiple_bugs=False,
+    )
+    return lambda test: seed(int(os.environ.get("REFUNC_SEED", "0")))(options(test))

@@ -146,7 +146,7 @@ class Storages:
                 _check_reach(alias.storage, layout, growing)
                 alias = self.place(alias.storage, layout, alias.detached)
                 alias = Alias(alias.storage, layout, alias, detached=alias.detached, absolute=True)
-                alias.storage.by_address = True
+                alias.repeats, alias.storage.by_address = overlap.may_overlap_itself(layout), True
                 continue
             if type(step) is Detach and alias.repeats and not overlap.may_overlap_itself(layout):
                 alias = self.place(alias.storage, layout, alias.detached)  # Writes must pass this very step.

@@ -22,6 +22,7 @@ from cases import workloads
 from lowering import lowering
 from oracle import assert_no_writes, assert_same_call, aten, copies, module, run_aot
 from reinplacing import reinplacing
+from tables import heading, row
 
 import refunc
 from refunc.ir.modules import copy_module
@@ -54,16 +55,6 @@ def stage(graph):
 
 def retrace(graph, args):
     return make_fx(torch.func.functionalize(graph), tracing_mode="fake")(*args)
-
-
-def row(*cells):
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def heading(*cells):
-    print()
-    row(*cells)
-    row(*["---"] * len(cells))
 
 
 def against_the_retrace(rounds):

@@ -6,6 +6,7 @@ import time
 
 import torch
 from cases.architectures import DEEP, SHALLOW
+from tables import heading, row
 from torch.export import ExportedProgram
 
 import refunc
@@ -40,14 +41,14 @@ def show(name, dynamic, results):
     seconds, _, stock_seconds, _ = map(sum, zip(*results))
     most = max(nodes / stock_nodes for _, nodes, _, stock_nodes in results)
     cells = name, "dynamic" if dynamic else "static", f"{seconds:.2f} s", f"{stock_seconds:.2f} s"
-    print(f"| {' | '.join(cells)} | {stock_seconds / seconds:.1f}x | {most:.3f} |", flush=True)
+    row(*cells, f"{stock_seconds / seconds:.1f}x", f"{most:.3f}")
 
 
 def lowering(rounds):
     """torch takes most of a minute on the largest model, so this runs a fifth as often as the other measurements."""
     rounds = max(1, rounds // 5)
     measured(SHALLOW["vit"], True, 1)  # Both sides import much on their first use.
-    print("\n| model | sizes | refunc | torch | speed-up | nodes, at most |\n|" + " --- |" * 6)
+    heading("model", "sizes", "refunc", "torch", "speed-up", "nodes, at most")
     for dynamic in (False, True):
         for name, architecture in DEEP.items():
             show(name, dynamic, [measured(architecture, dynamic, rounds)])

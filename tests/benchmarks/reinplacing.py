@@ -21,18 +21,9 @@ from torch.fx.passes.reinplace import reinplace as fx_reinplace
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from cases.stateful import WORKLOADS, allocated
+from tables import heading, row
 
 import refunc
-
-
-def row(*cells):
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def heading(*cells):
-    print()
-    row(*cells)
-    row(*["---"] * len(cells))
 
 
 def milliseconds(calls, rounds):

@@ -1,33 +1,27 @@
 """Random programs against eager. REFUNC_EXAMPLES sets how many the main test runs; the others scale with it."""
 
 import dataclasses
-import os
 
 import torch
-from hypothesis import HealthCheck, Phase, assume, given, reject, seed, settings
+from hypothesis import assume, given, reject
 from oracle import assert_no_writes, assert_same_call, assert_same_module, check, copies, module, run, tensors
-from programs import AT_INDEX, CONTROL_FLOW, MOST_INDEX, MOVES, NO_GRADIENT, STATIC_ONLY, programs
+from programs import (
+    AT_INDEX,
+    CLOSE,
+    CONTROL_FLOW,
+    DENSE,
+    MOST_INDEX,
+    MOVES,
+    NO_GRADIENT,
+    STATIC_ONLY,
+    programs,
+    seeded,
+)
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import refunc
 
-EXAMPLES = int(os.environ.get("REFUNC_EXAMPLES", "300"))
 RANDOM = {"uniform_", "bernoulli_"}
-DENSE = ("contiguous", "permuted")
-# Sums over another layout round in another order, and a program can multiply the difference.
-CLOSE = {"rtol": 1e-4, "atol": 1e-4}
-
-
-def seeded(share):
-    options = settings(
-        max_examples=int(EXAMPLES * share),
-        deadline=None,
-        database=None,
-        suppress_health_check=list(HealthCheck),
-        phases=[Phase.generate, Phase.shrink],
-        report_multiple_bugs=False,
-    )
-    return lambda test: seed(int(os.environ.get("REFUNC_SEED", "0")))(options(test))
 
 
 @seeded(1)

@@ -5,34 +5,17 @@ how many of the copies that functionalization added are left.
 """
 
 import collections
-import os
 
 import pytest
 import torch
 from cases.aliasing import CASES
-from hypothesis import HealthCheck, Phase, assume, given, seed, settings
+from hypothesis import assume, given
 from oracle import assert_same_module, copies, module, ops, tensors, trace
-from programs import MOVES, NO_GRADIENT, STATIC_ONLY, programs
+from programs import CLOSE, DENSE, MOVES, NO_GRADIENT, STATIC_ONLY, programs, seeded
 from round_trips import assert_same_calls, check_back, count_copies
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import refunc
-
-EXAMPLES = int(os.environ.get("REFUNC_EXAMPLES", "200"))
-DENSE = ("contiguous", "permuted")
-CLOSE = {"rtol": 1e-4, "atol": 1e-4}
-
-
-def seeded(share):
-    options = settings(
-        max_examples=int(EXAMPLES * share),
-        deadline=None,
-        database=None,
-        suppress_health_check=list(HealthCheck),
-        phases=[Phase.generate, Phase.shrink],
-        report_multiple_bugs=False,
-    )
-    return lambda test: seed(int(os.environ.get("REFUNC_SEED", "0")))(options(test))
 
 
 @pytest.mark.parametrize("name", CASES)

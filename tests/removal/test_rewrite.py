@@ -107,6 +107,15 @@ def test_as_strided_is_undone_by_plain_ops():
     assert left == ["add", "as_strided", "clone", "slice", "slice_scatter", "slice_scatter"]
 
 
+def test_row_of_a_window_whose_rows_overlap():
+    def write(y):
+        row = y.as_strided((2, 3), (1, 1), 6)[0]
+        row.add_(1)
+        row[2].mul_(3)
+
+    check(on_copy(write), torch.randn(4, 4))
+
+
 def test_written_input_ends_with_one_copy():
     result = check(lambda x: x.add_(1).mul_(2).sum(), torch.randn(3))
     assert ops(result) == ["add", "mul", "sum", "copy_"]
