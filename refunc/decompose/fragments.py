@@ -152,7 +152,9 @@ class Fragment:
         """Run the fragment on real, fake or traced tensors."""
         values = self._bound(inputs)
         needed: set[Node] = set()
-        for node, _, stays in reversed(self._steps):
+        with _torch.isolated():  # Finding the steps runs ops, which the caller's tracer must not record.
+            steps = self._steps
+        for node, _, stays in reversed(steps):
             if stays or node.op == "output" or not needed.isdisjoint(node.users):
                 needed.add(node)
         for node in filter(needed.__contains__, self.scope.graph.nodes):

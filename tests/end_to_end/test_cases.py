@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 import refunc
 
-REMEDIES = {"as_strided_past_input": "Pass in the whole tensor", "write_through_data": "no_grad"}
+REMEDIES = {"as_strided_past_input": "Pass in the whole tensor"}
 each_aliasing_case = pytest.mark.parametrize("case", aliasing.CASES.values(), ids=aliasing.CASES)
 
 

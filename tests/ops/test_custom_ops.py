@@ -95,10 +95,10 @@ def test_gradient_passes_a_custom_write_as_in_eager(parts):
 
 
 def test_custom_write_with_a_derivative_is_refused_where_a_gradient_flows():
-    library.define("scale_(Tensor(a!) x) -> ()")
+    library.define("double_(Tensor(a!) x) -> ()")
     for key in ("Autograd", "CPU", "Meta"):
-        library.impl("scale_", torch.library.fallthrough_kernel if key == "Autograd" else lambda x: None, key)
-    model = module(lambda self, x: torch.ops.refunc_tests.scale_(y := x * 2) or y)
+        library.impl("double_", torch.library.fallthrough_kernel if key == "Autograd" else lambda x: None, key)
+    model = module(lambda self, x: torch.ops.refunc_tests.double_(y := x * 2) or y)
     assert_no_writes(refunc.functionalize(torch.export.export(model, (torch.ones(2),))))
     assert_refused(torch.export.export(model, (torch.ones(2, requires_grad=True),)), "lose the derivative")
 
