@@ -52,6 +52,8 @@ def of_regions(scope: Scope, regions: Sequence[Region], storages: Sequence[Stora
                 deciding.append(node.all_input_nodes[0])
                 if node not in settled and (obstacles := view_or_copy.obstacles_to_a_view(scope, node)) is not None:
                     found.copies[node] = obstacles
+    if deciding and (strided := view_or_copy.strided_at_size_one(scope)):
+        found.copies.update({node: strided[node] for node in _behind(deciding) if node in strided})
     for node, _ in inputs_behind(scope, deciding):
         found.strides[node] = scope.layout(node)
     for storage in storages:
@@ -91,6 +93,16 @@ def _stride_sources(node: Node) -> Sequence[Node]:
     if op is not None and effects.signature(op).writes_first:
         return node.all_input_nodes[:1]
     return [each for each in node.all_input_nodes if not isinstance(each.meta.get("val"), SYMBOLIC)]
+
+
+def _behind(nodes: Sequence[Node]) -> list[Node]:
+    """These nodes, and all whose strides theirs follow."""
+    found = list(dict.fromkeys(nodes))
+    seen = set(found)
+    for node in found:
+        found += [each for each in _stride_sources(node) if each not in seen]
+        seen.update(_stride_sources(node))
+    return found
 
 
 def inputs_behind(scope: Scope, nodes: Iterable[Node]) -> Iterator[tuple[Node, Node]]:

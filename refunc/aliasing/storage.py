@@ -78,6 +78,7 @@ class Storage:
     by_address: bool = False  # Some alias is given by its place in memory, so the roots' strides matter.
     stepped: bool = False  # Some alias is a step away that needs a fixed rank.
     shaped_by_example: bool = False  # And it is a view of an inexact one.
+    strides_vary: bool = False  # At size 1 its base has other strides than its layout says.
     doubt: str | None = None  # Why it may have aliases that the plan does not know.
 
     @property

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import TypeAlias
 
 import torch
@@ -14,11 +15,12 @@ from refunc.aliasing.regions import aliases_of
 from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope, is_input
-from refunc.ir.sizes import Int, known, same
+from refunc.ir.sizes import Int, example, expression, known, may_be_one, same
 from refunc.ops import effects
 
 # By name, so that methods count too. Each returns a view or a copy, as its argument's strides allow.
-_VIEW_OR_COPY = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}
+_RESHAPES = {"reshape", "reshape_as", "flatten"}
+_VIEW_OR_COPY = {*_RESHAPES, "ravel", "contiguous"}
 
 
 def stem_of(node: Node) -> str:
@@ -88,6 +90,30 @@ def obstacles_to_a_view(scope: Scope, node: Node) -> Sequence[Obstacle] | None:
         left = [[n for n in each if not known(n != 0)] for each in possible]
         scope.cache[key] = left if all(left) else None
     return scope.cache[key]
+
+
+def strided_at_size_one(scope: Scope) -> Mapping[Node, Sequence[Obstacle]]:
+    """Each `reshape` that copies as traced, but is at size 1 a view that is not contiguous."""
+    if strided_at_size_one not in scope.cache:
+        choices = choices_in(scope) if scope.fakes.has_symbols else ()
+        found = {node: obstacles_to_a_view(scope, node) for node in choices if stem_of(node) in _RESHAPES}
+        scope.cache[strided_at_size_one] = {
+            node: obstacles
+            for node, obstacles in found.items()
+            if obstacles is not None and _may_be_strided(scope.layout(node.all_input_nodes[0]), obstacles)
+        }
+    return scope.cache[strided_at_size_one]
+
+
+def _may_be_strided(source: Layout, obstacles: Sequence[Obstacle]) -> bool:
+    dynamic = [expression(n).free_symbols for n in source.size if may_be_one(n)]
+    for count in range(1, len(dynamic) + 1):
+        for chosen in itertools.combinations(dynamic, count):
+            at_one = functools.partial(example, ones=set().union(*chosen))
+            shrunk = source.at(list(map(at_one, source.size)), list(map(at_one, source.stride)), 0)
+            if not shrunk.is_contiguous and all(0 in map(at_one, each) for each in obstacles):
+                return True
+    return False
 
 
 def _insists(node: Node) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TypeAlias
 
 import sympy
@@ -39,13 +39,16 @@ def same(a: Int, b: Int) -> bool:
     return expression(a) == expression(b) or known(a == b)
 
 
-def example(n: Int) -> int:
-    """The value in the example inputs, or a stand-in if it depends on the data. It proves nothing."""
+def example(n: Int, ones: Collection[sympy.Symbol] = ()) -> int:
+    """The value in the example inputs, or a stand-in if it depends on the data. It proves nothing.
+
+    The symbols in `ones` count as 1.
+    """
     if isinstance(n, int):
         return n
-    if type(n.node.hint) is int:
+    if type(n.node.hint) is int and not ones:
         return n.node.hint
-    value = _torch.at_example(n.node.shape_env, n.node.expr)
+    value = _torch.at_example(n.node.shape_env, n.node.expr.xreplace(dict.fromkeys(ones, sympy.S.One)))
     return int(value.xreplace(dict.fromkeys(value.free_symbols, sympy.Integer(_UNBACKED_STAND_IN))))
 
 

@@ -86,12 +86,14 @@ class Contents:
                 return emit.restride(self.draft, value, wanted)
             if value is self.initial or not wanted.rank:
                 return value
-            key = "in place", value
-            if key not in self._views:  # A scatter keeps the strides, offset and storage of its operand.
-                self._views[key] = Slice(0, 0, wanted.size[0], 1, wanted.size[0]).scatter(
-                    self.draft, self.initial, value
-                )
-            return self._views[key]
+            return self._laid_over_initial(value)
+
+    def _laid_over_initial(self, value: Value) -> Value:
+        """A scatter keeps the strides, offset and storage of its operand, whatever they are at the call."""
+        key, length = ("in place", value), self.storage.base.layout.size[0]
+        if key not in self._views:
+            self._views[key] = Slice(0, 0, length, 1, length).scatter(self.draft, self.initial, value)
+        return self._views[key]
 
     def view_of(self, base: Value, alias: Alias, top: Alias | None = None) -> Value:
         """The alias as a view of `base`, which stands for `top` or for the storage's base."""
@@ -112,6 +114,8 @@ class Contents:
         return self._descend(top, chain, self._templates, rewire=False)
 
     def write(self, alias: Alias, value: Value, node: Node | None, *, tracked: bool = True) -> None:
+        if self.storage.strides_vary and alias is self.storage.base and alias.layout.rank:
+            value = self._laid_over_initial(value)
         self.history.note_write(alias, value, self.last_write, tracked=tracked)
         self.last_write, self._known = node, {}
         if alias is self.storage.base:

@@ -159,6 +159,8 @@ def plan_removal(
     assumed = Assumptions()
     if not (request.guarded or isinstance(exit, Discarded)):  # An entry is recorded anew for each layout.
         assumed = assumptions.of_regions(scope, regions, plan.storages, prepared.settled)
+        for storage in plan.storages if scope.fakes.has_symbols else ():
+            storage.strides_vary = storage.owner in view_or_copy.strided_at_size_one(scope)
     try:
         first_write = env.draft.origin = next(iter(writes), None)  # The checks take its provenance.
         checks.draft_assumptions(env.draft, assumed)

@@ -108,6 +108,34 @@ def test_copy_that_is_a_view_at_size_one(program):
             assert_same_call(program, each.module(), (torch.randn(rows, 3),))
 
 
+@pytest.mark.parametrize("written", ["the result", "the argument"])
+def test_reshape_that_is_a_view_at_size_one_keeps_the_strides_of_that_view(written):
+    def program(x):
+        y = x * 2
+        pairs = y.mT.reshape(-1, 2)
+        target = pairs if written == "the result" else y
+        target.masked_fill_(target > 0, 0)
+        return pairs, pairs + 1
+
+    result = lowered(program, torch.randn(8, 2, 4), shapes=({0: Dim.AUTO},)).module()
+    for rows in (1, 3):
+        x = torch.randn(rows, 2, 4)
+        torch.testing.assert_close(result(x), program(x), check_stride=True)
+
+
+@pytest.mark.parametrize("between", [lambda t: t, torch.sin])
+def test_view_that_is_a_copy_at_size_one_is_checked(between):
+    def program(x):
+        rows = between(x.mT.reshape(-1, 2))
+        rows.flatten().zero_()
+        return rows.sum()
+
+    result = lowered(program, torch.randn(8, 2, 4), shapes=({0: Dim.AUTO},)).module()
+    assert_same_call(program, result, (torch.randn(3, 2, 4),))
+    with pytest.raises(RuntimeError, match="at these sizes reshape is a view"):
+        result(torch.randn(1, 2, 4))
+
+
 def test_size_one_is_checked_where_no_form_is_right_for_both():
     def program(x):
         y = x[0] * 1
