@@ -26,6 +26,7 @@ from refunc.ir.scope import Placement, Scope
 from refunc.ir.value import Value, swapped
 from refunc.ops import effects, record, view_rules
 from refunc.ops.effects import Kind
+from refunc.ops.higher_order.rules import rule_for
 from refunc.ops.steps import Anywhere, Step
 
 aten = torch.ops.aten
@@ -121,7 +122,7 @@ def _links(scope: Scope, node: Node, op: OpOverload | None) -> Link | list[Link 
         return None
     if picked(scope, node) or not leaves(scope.info(node), Layout):
         return None
-    if op is aten.detach.default and _is_only_handle(scope, node):
+    if _is_only_pick_by_name(node) or (op is aten.detach.default and _is_only_handle(scope, node)):
         return None
     if op in view_rules.RULES and node.args:
         every = _steps_by_rule(op, scope.infos(node.args), scope.infos(node.kwargs), scope.info(node))
@@ -143,6 +144,18 @@ def _links(scope: Scope, node: Node, op: OpOverload | None) -> Link | list[Link 
         return _recorded_links(scope, node, arguments)
     except (FakeRunError, Unsupported) as error:
         return Unknown(arguments, f"it does not run on fake tensors ({error})")
+
+
+def _is_only_pick_by_name(node: Node) -> bool:
+    """Whether it alone takes a new tensor out of a dict, as a Triton kernel's functional form returns one."""
+    if node.target is not operator.getitem or not isinstance(node.args[1], str):
+        return False
+    results = node.all_input_nodes[0]
+    rule = rule_for(results.target)
+    is_new = rule is not None and rule.returns is not None and rule.returns(results) == ()
+    return is_new and all(
+        each is node or (each.target is node.target and each.args != node.args) for each in results.users
+    )
 
 
 def _is_only_handle(scope: Scope, node: Node) -> bool:

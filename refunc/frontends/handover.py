@@ -6,6 +6,7 @@ write as a plain op. Those writes are held against the faults that torch has.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
@@ -17,9 +18,9 @@ from refunc import _torch
 from refunc.aliasing import scan
 from refunc.aliasing.regions import aliases_of, inner_scopes
 from refunc.decompose.policy import Policy
-from refunc.errors import FakeRunError, RefuncError, UnsupportedWriteError, refusal
+from refunc.errors import FakeRunError, RefuncError, RefuncWarning, UnsupportedWriteError, refusal
 from refunc.frontends import dropout_fix
-from refunc.frontends.torch_faults import faults
+from refunc.frontends.torch_faults import doubts, faults
 from refunc.ir.fakes import Fakes
 from refunc.ir.nested import leaves
 from refunc.ir.scope import Placement, Scope
@@ -92,6 +93,9 @@ class Opened:
         """Raise the stage's refusal again, unless torch can be trusted with the graph."""
         if fault := self.fault():
             raise UnsupportedWriteError(f"{refused}\nNor can torch take over: {refusal(*fault)}") from None
+        for module in subgraphs.all_modules(self.graph):
+            for doubt in doubts(module):
+                warnings.warn(doubt, RefuncWarning, stacklevel=1)
 
 
 def interpreted(module: GraphModule) -> Callable[..., object]:

@@ -6,16 +6,17 @@ from collections.abc import Iterator, Sequence
 
 import networkx as nx
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from refunc import _torch
 from refunc._torch import OpOverload
 from refunc.aliasing.graph import AliasGraph
+from refunc.errors import located
 from refunc.ir import overlap
 from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves
 from refunc.ir.sizes import same
-from refunc.ops import effects
+from refunc.ops import effects, subgraphs
 from refunc.ops.effects import Kind
 
 aten = torch.ops.aten
@@ -45,6 +46,21 @@ def faults(aliases: AliasGraph, writes: Sequence[Node]) -> Iterator[tuple[Node, 
             yield own[0], "torch does not keep the strides that `as_strided` depends on here. Use slices instead."
 
 
+def doubts(module: GraphModule) -> Iterator[str]:
+    """What torch gets right only if a kernel, which nobody can see into, is of the usual kind."""
+    for node in module.graph.nodes:
+        if any(subgraphs.tensor_arguments(node).count(target) > 1 for target in _written_by_kernel(node)):
+            yield (
+                f"{located(node)}\n  The kernel takes one tensor twice, and torch lets it write to a copy. The result "
+                "is wrong if it reads through one argument what it has written through the other."
+            )
+
+
+def _written_by_kernel(node: Node) -> list[Node]:
+    kernel = subgraphs.rule_of(node).kernel if subgraphs.name_of(node) else None
+    return kernel.written(node) if kernel else []
+
+
 def _packet(node: Node) -> object:
     op = _torch.aten_op(node.target)
     return op and op.overloadpacket
@@ -72,6 +88,8 @@ def _fault(aliases: AliasGraph, node: Node, op: OpOverload | None, target: Node)
     if accumulates and any(own.dtype != layout.dtype for own in operands.values()):
         return "torch computes it in the dtype of the operand, not of `out`. Cast the operand first."
     written = aliases.written(node)
+    if _written_by_kernel(node).count(target) > 1:
+        return "torch gives the kernel two copies of that tensor, and keeps one. Pass a clone."
     in_a_list = any(isinstance(each, list | tuple) and target in each for each in node.args[:1])
     if in_a_list and leaves(node.args, Node).count(target) > 1:
         return _OVERLAP

@@ -292,6 +292,8 @@ class Reinterpret(_Call):
 
     def scatter(self, draft: Draft, parent: Value, updated: Value) -> Value:
         if self.op is aten.view.dtype:  # Autograd does not look through it.
+            if parent.layout.empty:
+                return parent
             updated, wanted = _resolved(draft, updated), parent.layout
             if wanted.dtype.itemsize > updated.layout.dtype.itemsize and not updated.layout.static:
                 updated = emit.reshape(draft, updated, [updated.layout.numel])  # An empty matrix has odd strides.

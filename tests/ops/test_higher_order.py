@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import refunc
+from refunc import _torch
 from refunc.ops.higher_order.rules import RULES
 
 
@@ -171,3 +172,30 @@ def test_triton_kernel_whose_arguments_overlap_is_refused(double):
         return y
 
     assert_refused(on_fake_cuda(forward), "overlaps another of its arguments")
+
+
+def test_write_to_the_result_of_a_functional_triton_kernel(double):
+    def forward(self, x):
+        y = torch.zeros_like(x)
+        double(x.cos(), y)
+        return y.sin()
+
+    program = refunc.functionalize(on_fake_cuda(forward))
+    (sine,) = program.graph.output_node().args[0]
+    sine.target = torch.ops.aten.sin_.default
+    (sine,) = refunc.functionalize(program).graph.output_node().args[0]
+    assert (sine.target, sine.args[0].args[1]) == (torch.ops.aten.sin.default, "target")
+
+
+def test_triton_kernel_that_takes_one_tensor_twice_is_never_left_to_torch_in_silence(double, monkeypatch):
+    def forward(self, x):
+        double(y := x.sin(), y)
+        return y
+
+    program = on_fake_cuda(forward)
+    monkeypatch.setattr(_torch, "written_by_triton_kernel", lambda **_: ["source", "target"])  # As with no GPU.
+    with pytest.raises(refunc.UnsupportedWriteError, match="two copies"):
+        refunc.run_decompositions(program, {})
+    monkeypatch.setattr(_torch, "written_by_triton_kernel", lambda **_: ["target"])
+    with pytest.warns(refunc.RefuncWarning, match="one tensor twice"):
+        refunc.verify(refunc.run_decompositions(program, {}))

@@ -41,3 +41,12 @@ def test_write_through_a_view_of_a_data_dependent_size():
         return positions
 
     check_export(forward, (torch.randn(3, 4),), (torch.randn(3, 4),), (-torch.ones(3, 4),))
+
+
+def test_write_to_another_dtype_of_a_tensor_with_no_columns():
+    def forward(self, x):
+        y = x * 1
+        y.view(torch.int16)[:, :2].add_(1)
+        return y.sub_(1)
+
+    check_export(forward, (torch.randn(8, 0),), (torch.randn(3, 0),), dynamic_shapes=({0: Dim.DYNAMIC},))
