@@ -57,8 +57,11 @@ def default_entry(op: OpOverload) -> Callable[..., object] | None:
 
 
 def registered_entry(op: OpOverload) -> Callable[..., object] | None:
-    """The decomposition that torch has for its own compilers. It may call prims, and may write."""
-    return torch._decomp.decomposition_table.get(op)
+    """The decomposition that torch has for its own compilers. It may call prims, and may write.
+
+    For a prim it is the eager kernel, which leads back to ATen.
+    """
+    return torch._decomp.decomposition_table.get(op) or getattr(op, "impl_aten", None)
 
 
 def triton_body(op: OpOverload) -> Callable[..., object] | None:

@@ -109,7 +109,7 @@ class Builder:
                 fragment = self._failed(op, entry, fault)
             if fragment is not None and (self.policy.legal is None or fragment.holds_only(self.policy.legal)):
                 return fragment
-            if fallback is None and fragment is not None and fragment.holds_only(self._is_worth_naming):
+            if fallback is None and fragment and not _is_prim(op) and fragment.holds_only(self._is_worth_naming):
                 fallback = fragment
         return fallback
 
@@ -204,14 +204,17 @@ class Builder:
 
     def _is_worth_naming(self, node: Node) -> bool:
         """Where no way succeeds, the ATen op tells a backend more than the prim that it leads to."""
-        op = _torch.aten_op(node.target)
-        return op is None or op.namespace != "prims" or not self.applies_to(node)
+        return not _is_prim(_torch.aten_op(node.target)) or not self.applies_to(node)
 
     def _is_callers(self, op: Operator, entry: Entry) -> bool:
         return self.table.get(op) is entry and not table.is_stock(op, entry)
 
     def _keeps(self, composite: OpOverload) -> bool:
         return self.keep_composites or bool(self.entries(composite))
+
+
+def _is_prim(op: object) -> bool:
+    return isinstance(op, OpOverload) and op.namespace == "prims"
 
 
 def _origin(op: Operator, entry: Entry) -> Origin:

@@ -10,6 +10,7 @@ from torch import Tensor
 from refunc import _torch
 from refunc._torch import OpOverload
 from refunc.decompose.table import Entry
+from refunc.ir.emit import inverse_order
 from refunc.ir.layout import layout_of
 from refunc.ir.sizes import Int, same
 from refunc.ops import effects
@@ -83,21 +84,20 @@ def _as_strided_scatter(
     return _put_through(lambda places: places.as_strided(size, stride, storage_offset), whole, part)
 
 
-def _broadcast_in_dim(tensor: Tensor, shape: Sequence[Int], broadcast_dimensions: Sequence[int]) -> Tensor:
-    for dim in sorted(set(range(len(shape))).difference(broadcast_dimensions)):
-        tensor = tensor.unsqueeze(dim)
-    return tensor.expand(shape)
+def _empty_permuted(size: Sequence[Int], order: Sequence[int], **options: object) -> Tensor:
+    return aten.empty.memory_format([size[dim] for dim in order], **options).permute(inverse_order(order))
 
 
-# For the ops that refunc emits and torch cannot lower, and the prims that torch's decompositions end in.
+# For the ops that refunc emits, and common ones, that torch cannot lower or lowers through a copy.
 _OWN: dict[OpOverload, Entry] = {
     aten.as_strided_scatter.default: _as_strided_scatter,
     aten.copy.default: _copy,
     aten.diagonal_scatter.default: _diagonal_scatter,
+    aten.empty_permuted.default: _empty_permuted,
     aten.fill.Tensor: _copy,  # torch's own calls `copy`, which has no derivative.
     aten.lift_fresh_copy.default: aten.clone.default,
+    aten.max.default: aten.amax.default,
+    aten.min.default: aten.amin.default,
     aten.slice_scatter.default: _slice_scatter,
-    torch.ops.prims.broadcast_in_dim.default: _broadcast_in_dim,
     torch.ops.prims.convert_element_type.default: lambda tensor, dtype: aten._to_copy(tensor, dtype=dtype),
-    torch.ops.prims.view_of.default: aten.alias.default,
 }

@@ -227,6 +227,5 @@ def _is_identical(actual: object, expected: object) -> bool:
     if not (isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor)):
         return False
     plain = _torch.holds_plain_data(actual) and _torch.holds_plain_data(expected)
-    return (
-        plain and (actual.dtype, actual.device) == (expected.dtype, expected.device) and torch.equal(actual, expected)
-    )
+    alike = plain and (actual.dtype, actual.device) == (expected.dtype, expected.device)
+    return alike and actual.dtype is not torch.complex32 and torch.equal(actual, expected)  # It has no such kernel.

@@ -300,9 +300,11 @@ class Reinterpret(_Call):
             restored = emit.reshape(draft, emit.view(draft, self.op, updated, wanted.dtype), wanted.size)
             return emit.untracked(draft, parent, restored)
         to_real, to_complex = aten.view_as_real.default, aten.view_as_complex.default
-        return emit.view(
+        restored = emit.view(
             draft, to_complex if self.op is to_real else to_real if self.op is to_complex else self.op, updated
         )
+        # Negating complex numbers loses the sign of a zero, so it has to happen now, as in eager.
+        return _resolved(draft, restored) if restored.layout.neg and restored.layout.dtype.is_complex else restored
 
     def apply(self, draft: Draft, parent: Value) -> Value:
         if self.op is aten.view.dtype or self.op is aten.view_as_complex.default:

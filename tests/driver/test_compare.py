@@ -40,3 +40,10 @@ def test_compare_keeps_inputs_aliased():
     base = torch.zeros(3)
     with pytest.raises(refunc.MismatchError):
         refunc.compare(lambda a, b: (a.add_(1), b * 1)[1], lambda a, b: (b * 1, a.add_(1))[0], (base, base[1:]))
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_half_precision_complex_outputs_are_compared():
+    refunc.compare(torch.Tensor.chalf, torch.Tensor.chalf, (torch.ones(2),))
+    with pytest.raises(refunc.MismatchError):
+        refunc.compare(torch.Tensor.chalf, lambda x: (x * 2).chalf(), (torch.ones(2),))

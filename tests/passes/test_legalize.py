@@ -106,3 +106,25 @@ def test_one_error_lists_what_is_left():
     assert "aten.erf.default, 2 calls" in text and "from aten.gelu.default > aten.erf.default" in text
     assert "F.gelu(F.gelu(x))" in text and "aten.cumsum.default" in text and "prims" not in text
     assert ops(program) == ["gelu", "gelu", "cumsum"]
+
+
+def test_empty_like_finds_a_way_down():
+    def filled(x):
+        return torch.empty_like(x.t()).index_put((torch.arange(3),), x.t())
+
+    assert "empty" in ops(legalized(filled, core(), torch.randn(2, 3)))
+
+
+@pytest.mark.parametrize(
+    ("fn", "lacking"),
+    [
+        (lambda x: F.layer_norm(x, (4,)), aten.native_layer_norm),
+        (lambda x: x.mean(1), aten.mean),
+        (torch.sigmoid, aten.sigmoid),
+        (lambda x: x.max() - x.min(), aten.max),
+    ],
+)
+def test_a_decomposition_that_ends_in_prims_leads_back_to_aten(fn, lacking):
+    legal = core(less=(lacking,))
+    result = legalized(fn, legal, torch.randn(3, 4), torch.randn(5, 4), shapes=({0: Dim.AUTO},))
+    assert all(legal(node) for node in calls(result) if torch.is_tensor(node.meta["val"]))
