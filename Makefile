@@ -3,6 +3,7 @@ TORCH ?= 2.13.0
 PYTHON ?= python3
 VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
+BACKEND_TESTS := tests/reinplacing/test_executorch.py $(addprefix tests/end_to_end/test_,backends.py docs.py lowering.py)
 
 .PHONY: demo test test-backends lint bench
 
@@ -17,7 +18,7 @@ test-backends: BIN := .venv-2.14.1/bin
 test-backends:
 	$(MAKE) TORCH=2.14.1 $(addprefix .venv-2.14.1/with-,test executorch onnx)
 	$(BIN)/python -c "import executorch.runtime, onnxruntime, onnxscript"
-	$(BIN)/pytest -q -n auto --maxprocesses 4 tests/end_to_end/test_backends.py tests/end_to_end/test_docs.py $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 $(BACKEND_TESTS) $(ARGS)
 
 lint: $(VENV)/with-lint $(VENV)/with-test
 	$(BIN)/ruff check .

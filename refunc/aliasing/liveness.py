@@ -25,6 +25,7 @@ from refunc.ir.layout import Layout
 from refunc.ir.overlap import may_overlap, may_overlap_itself
 from refunc.ops import effects
 from refunc.ops.effects import Kind
+from refunc.ir.sizes import known
 from refunc.ops.step_search import steps_between
 from refunc.ops.steps import Anywhere, Bounds, Detach, Step
 
@@ -174,7 +175,8 @@ class Liveness:
             if layout is None or place.is_inexact:
                 place = place.top
             elif isinstance(step, Anywhere):
-                place = self._anywhere(place.path()[-2], layout)
+                sure = place.layout.static or known(place.layout.numel > 0)  # See `Step.overshoot`.
+                place = self._anywhere(place.path()[-2], layout) if sure else place.top
             else:  # Undoing a permutation or a reshape leads back up, which keeps the tree shallow.
                 above = place.path() if step.whole else ()
                 same = (each for each in above if each.layout and each.layout.same_elements(layout))
@@ -182,8 +184,8 @@ class Liveness:
         return place
 
     def _anywhere(self, home: Place, layout: Layout) -> Place:
-        known = home.layout is not None and home.layout.static and layout.static
-        steps = steps_between(self.scope, home.layout, layout) if home.layout and known else None
+        fixed = home.layout is not None and home.layout.static and layout.static
+        steps = steps_between(self.scope, home.layout, layout) if home.layout and fixed else None
         return home.top.child(layout, name=home) if steps is None else self.descend(home, steps)
 
     def owners(self, root: Node) -> list[Node]:

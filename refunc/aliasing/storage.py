@@ -41,7 +41,7 @@ class Alias:
     depth: int = 0  # How many plain steps in a row lead to it.
     absolute: bool = False  # That node counts from the start of the storage.
     inexact: bool = False  # At size 1 it has another shape than its layout says, as after a `Squeeze`.
-    repeats: bool = False  # The path holds a step that cannot be undone.
+    repeats: bool = False  # The path holds a step that cannot be undone exactly.
     detached: Alias | None = None  # The last detach on the path.
 
     @property
@@ -140,7 +140,7 @@ class Storages:
         """A new alias, `steps` away from `alias`. None if its strides do not allow them."""
         start = alias
         for step in steps:
-            layout = step.layout(self._scope, alias.layout)
+            layout = step.layout(self._scope, _as_in_eager(alias) if isinstance(step, Anywhere) else alias.layout)
             if layout is None:
                 return None
             if isinstance(step, Anywhere):
@@ -211,9 +211,21 @@ def _stepped(parent: Alias, step: Step | None, layout: Layout) -> Alias:
         from_the_end = type(step) is Select and step.dim < 0
         alias.storage.shaped_by_example |= parent.inexact and not (isinstance(step, Reinterpret) or from_the_end)
         alias.depth = parent.depth + 1 if type(step) in _PLAIN else 0
-        alias.repeats |= not step.invertible
+        # Negating a complex number twice can change the sign of a zero, so only the part written may be negated.
+        alias.repeats |= not step.invertible or (layout.neg and layout.dtype.is_complex)
         alias.storage.stepped = True
     return alias
+
+
+def _as_in_eager(alias: Alias) -> Layout:
+    """Its layout, with the right offset even where it is empty."""
+    layout = alias.layout
+    past = sum(
+        each.step.overshoot(each.above.layout, each.layout) * each.layout.dtype.itemsize
+        for each in alias.path()
+        if each.step
+    )
+    return layout.at(layout.size, layout.stride, layout.offset - past // layout.dtype.itemsize)
 
 
 def _check_reach(storage: Storage, layout: Layout, growing: bool) -> None:

@@ -14,7 +14,7 @@ from refunc.ir.draft import Draft
 from refunc.ir.layout import Layout, described, layout
 from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope
-from refunc.ir.sizes import Int, same, same_shape
+from refunc.ir.sizes import Int, depends_on_data, example, same, same_shape
 from refunc.ir.value import Argument, Target, Value
 
 aten = torch.ops.aten
@@ -36,9 +36,17 @@ def view_layout(scope: Scope, op: Target, parent: Layout, *args: Argument) -> La
             return layout(
                 view.size, view.stride, view.offset, view.dtype, parent.device, view.conj, view.neg ^ parent.neg
             )
+        if op is aten.view.default and _fails_in_example(scope, parent, leaves(args, (int, torch.SymInt))):
+            return None
         return scope.fakes.infer(op, (parent, *args), {}).result
     except (RuntimeError, ValueError, FakeRunError):
         return None
+
+
+def _fails_in_example(scope: Scope, parent: Layout, size: Sequence[Int]) -> bool:
+    """With symbols, the fake kernel accepts some views across a dimension of size 1 that eager does not."""
+    sampled = not (parent.depends_on_data or any(map(depends_on_data, size)))
+    return sampled and view_layout(scope, aten.view.default, parent.example, list(map(example, size))) is None
 
 
 def view(draft: Draft, op: Target, value: Value, *args: Argument, like: Layout | None = None) -> Value:

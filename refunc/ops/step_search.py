@@ -54,30 +54,32 @@ def _flattening(base: Layout) -> list[Step]:
 
 
 def _retyped(scope: Scope, base: Layout, target: Layout) -> list[Step] | None:
-    steps = _flips(base)
-    if base.dtype != target.dtype:
-        if not base.is_dense:
-            return None
-        steps += _flattening(base)
-        if base.dtype.is_complex and base.dtype.to_real() == target.dtype:
-            steps += [Reinterpret(aten.view_as_real.default), Reshape((base.numel * 2,))]
+    if base.dtype == target.dtype:  # The flips come last, so that they touch no other element.
+        plain = steps_between(scope, base, base.at(target.size, target.stride, target.offset))
+        return None if plain is None else plain + _flips(base.conj != target.conj, base.neg != target.neg)
+    steps = _flips(*base.bits)
+    if not base.is_dense:
+        return None
+    steps += _flattening(base)
+    if base.dtype.is_complex and base.dtype.to_real() == target.dtype:
+        steps += [Reinterpret(aten.view_as_real.default), Reshape((base.numel * 2,))]
+    else:
+        width = max(1, target.dtype.itemsize // base.dtype.itemsize)
+        skip = -base.offset % width  # A wider dtype needs an aligned start and a whole number of elements.
+        length = (base.numel - skip) // width * width
+        steps += view_rules.slicing(base.fresh([base.numel]), 0, skip, skip + length, 1, length)
+        if target.dtype.is_complex and target.dtype.to_real() == base.dtype:
+            steps += [Reshape((length // 2, 2)), Reinterpret(aten.view_as_complex.default)]
         else:
-            width = max(1, target.dtype.itemsize // base.dtype.itemsize)
-            skip = -base.offset % width  # A wider dtype needs an aligned start and a whole number of elements.
-            length = (base.numel - skip) // width * width
-            steps += view_rules.slicing(base.fresh([base.numel]), 0, skip, skip + length, 1, length)
-            if target.dtype.is_complex and target.dtype.to_real() == base.dtype:
-                steps += [Reshape((length // 2, 2)), Reinterpret(aten.view_as_complex.default)]
-            else:
-                steps += [Reinterpret(aten.view.dtype, (target.dtype,))]
-    steps += _flips(target)
+            steps += [Reinterpret(aten.view.dtype, (target.dtype,))]
+    steps += _flips(*target.bits)
     retyped = follow(scope, base, steps)
     rest = steps_between(scope, retyped, target) if retyped else None
     return None if rest is None else steps + rest
 
 
-def _flips(layout: Layout) -> list[Step]:
-    return [Reinterpret(op) for op, on in zip((aten._conj.default, aten._neg_view.default), layout.bits) if on]
+def _flips(conj: bool, neg: bool) -> list[Step]:
+    return [Reinterpret(op) for op, on in zip((aten._conj.default, aten._neg_view.default), (conj, neg)) if on]
 
 
 def box(base: Layout, target: Layout) -> list[Step] | None:

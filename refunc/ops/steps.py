@@ -52,6 +52,10 @@ class Step:
         """Whether the view has another shape than was traced, if a dynamic size of its parent is 1."""
         return False
 
+    def overshoot(self, parent: Layout, view: Layout) -> Int:
+        """How far past eager's offset the layout starts if the view is empty. Layouts omit it, to keep proofs easy."""
+        return 0
+
     def shifted(self, by: int) -> Step:
         """For a step with bounds: the same view, of a parent that starts `by` later."""
         raise NotImplementedError
@@ -141,6 +145,10 @@ class Slice(Step):
 
     def changes_at_size_one(self, parent: Layout) -> bool:
         return type(self.length) is int and self.length > 1 and may_be_one(parent.size[self.dim])
+
+    def overshoot(self, parent: Layout, view: Layout) -> Int:
+        past = self.start - parent.size[self.dim]
+        return 0 if known(past <= 0) else torch.sym_max(0, past) * parent.stride[self.dim]
 
     def shifted(self, by: int) -> Slice:
         return Slice(self.dim, self.start - by, self.end - by, 1, self.length)
@@ -281,6 +289,10 @@ class _Call(Step):
 
 
 class Diagonal(_Call):
+    def overshoot(self, parent: Layout, view: Layout) -> Int:
+        length = view.size[-1]
+        return 0 if known(length > 0) else (view.offset - parent.offset) * (1 - torch.sym_min(1, length))
+
     def scatter(self, draft: Draft, parent: Value, updated: Value) -> Value:
         return _scatter(draft, aten.diagonal_scatter.default, parent, updated, *self.args)
 

@@ -1,5 +1,6 @@
 """Writes at sizes and positions that are known only at run time."""
 
+import pytest
 import torch
 from oracle import check_export
 from torch.export import Dim
@@ -50,3 +51,32 @@ def test_write_to_another_dtype_of_a_tensor_with_no_columns():
         return y.sub_(1)
 
     check_export(forward, (torch.randn(8, 0),), (torch.randn(3, 0),), dynamic_shapes=({0: Dim.DYNAMIC},))
+
+
+@pytest.mark.parametrize(
+    "empty_view",
+    [lambda y, start: y.diagonal(1, 1, 2), lambda y, start: y[:, start + 2 :], lambda y, start: y[:, :, start + 1 :]],
+    ids=["diagonal", "slice that may be empty", "empty slice"],
+)
+def test_window_that_counts_from_an_empty_view(empty_view):
+    def forward(self, x, position):
+        start = position.item()
+        torch._check(start >= 0)
+        y = x * 1
+        window = empty_view(y, start).as_strided((3,), (2,))
+        y[0].neg_()
+        window.add_(1)
+        return y, window.clone()
+
+    calls = [(torch.randn(rows, 4, 1), torch.tensor(start)) for rows, start in [(8, 1), (5, 0), (6, 5)]]
+    check_export(forward, *calls, dynamic_shapes=({0: Dim.AUTO}, None))
+
+
+def test_reshape_that_copies_though_the_fake_kernel_would_view():
+    def forward(self, x):
+        turned = x.transpose(0, 3)
+        flat = turned.flatten()
+        torch._foreach_mul_([turned, x], [2, 3])
+        return flat
+
+    check_export(forward, (torch.randn(8, 4, 1, 1),), (torch.randn(3, 4, 1, 1),), dynamic_shapes=({0: Dim.AUTO},))

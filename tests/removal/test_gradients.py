@@ -44,6 +44,7 @@ def test_comparison_in_place_leaves_a_gradient_of_zero():
         (lambda y: y.detach().mul_(0), torch.tensor([-1 - 1j])),
         (lambda y: y.copy_(torch._neg_view(torch.zeros(2, dtype=torch.int32))), torch.ones(2)),
         (lambda y: (torch._neg_view(y).add_(1), y.view(torch.complex64).as_strided((1,), (1,)).mul_(2)), torch.ones(8)),
+        (lambda y: ((v := torch._neg_view(y))[1:3].zero_(), v[1].add_(3)), torch.full((8, 6), 1j)),
     ],
 )
 def test_zero_keeps_its_sign(write, x):
