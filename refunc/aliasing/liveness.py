@@ -23,9 +23,9 @@ from refunc.aliasing.links import Sibling, Slot, View, picked
 from refunc.aliasing.stride_readers import SHAPE_READERS, STORAGE_READERS, packet_of
 from refunc.ir.layout import Layout
 from refunc.ir.overlap import may_overlap, may_overlap_itself
+from refunc.ir.sizes import known
 from refunc.ops import effects
 from refunc.ops.effects import Kind
-from refunc.ir.sizes import known
 from refunc.ops.step_search import steps_between
 from refunc.ops.steps import Anywhere, Bounds, Detach, Step
 
@@ -169,13 +169,13 @@ class Liveness:
 
     def descend(self, place: Place, steps: Iterable[Step]) -> Place:
         for step in steps:
-            if place.layout is None or isinstance(step, Detach):
+            if (source := place.layout) is None or isinstance(step, Detach):
                 continue
-            layout = step.layout(self.scope, place.layout)
+            layout = step.layout(self.scope, source)
             if layout is None or place.is_inexact:
                 place = place.top
             elif isinstance(step, Anywhere):
-                sure = place.layout.static or known(place.layout.numel > 0)  # See `Step.overshoot`.
+                sure = source.static or known(source.numel > 0)  # See `Step.overshoot`.
                 place = self._anywhere(place.path()[-2], layout) if sure else place.top
             else:  # Undoing a permutation or a reshape leads back up, which keeps the tree shallow.
                 above = place.path() if step.whole else ()

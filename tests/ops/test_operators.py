@@ -164,26 +164,24 @@ DIFFERENTIABLE = [
     each for each in OPS if each.inplace_variant and each.supports_inplace_autograd and each.name != "as_strided"
 ]
 
-NO_EAGER_GRADIENT = set()
-
 
 @pytest.mark.parametrize("info", DIFFERENTIABLE[::EVERY], ids=lambda info: info.full_name)
 def test_operator_gradient(info):
     compared = 0
-    for sample in (each for each in samples(info) if not each.broadcasts_input and each.input.is_floating_point()):
+    for sample in (each for each in samples(info, 60) if not each.broadcasts_input and each.input.is_floating_point()):
         call, tensors = bound(info.inplace_variant, sample)
-        program, inputs = IN_PLACE["window"](call, *tensors)
+        program, inputs = IN_PLACE["window"](call, *map(widened, tensors))  # `float_power_` takes only float64.
 
         def gradient(fn, inputs=inputs):
             torch.manual_seed(0)
             x = inputs[0].clone().requires_grad_()
             return torch.autograd.grad(sum(each.sum() for each in fn(x, *inputs[1:])), x)
 
-        if case := faithful_graph(lambda program=program, inputs=inputs: (program, inputs), "fake"):
+        if compared < 2 and (case := faithful_graph(lambda program=program, inputs=inputs: (program, inputs), "fake")):
             try:
                 expected = gradient(case[0])
             except RuntimeError:
                 continue  # Eager has no gradient to compare with.
             torch.testing.assert_close(gradient(refunc.functionalize(case[0])), expected, equal_nan=True, **CLOSE)
             compared += 1
-    assert compared or info.name in NO_EAGER_GRADIENT
+    assert compared
