@@ -40,6 +40,10 @@ def milliseconds(calls, rounds):
     return [statistics.median(column) for column in zip(*times[2:])]
 
 
+def cells(times, calls):
+    return [f"{ms:.3g} / {allocated(call).peak / 2**20:.3g}" for ms, call in zip(times, calls)]
+
+
 def flat_graph(build):
     """A GraphModule that takes its state as arguments, which is what the two other tools work on."""
     model, args = build()
@@ -75,9 +79,17 @@ def in_eager(rounds, names):
         # Apart, since freeing a copy of the state slows down whichever call comes next.
         mutating, back = milliseconds(calls[0:3:2], 3 * rounds)
         functional, fx, inductor = milliseconds([calls[1], *calls[3:]], rounds)
-        times = mutating, functional, back, fx, inductor
-        cells = (f"{ms:.3g} / {allocated(call).peak / 2**20:.3g}" for ms, call in zip(times, calls))
-        row(name, *cells, f"{back / mutating:.2f}")
+        row(name, *cells((mutating, functional, back, fx, inductor), calls), f"{back / mutating:.2f}")
+
+
+def with_keep(rounds, names=("kv_custom_op", "stacked_custom_op")):
+    heading("workload", "mutating", "`keep=` alone", "ratio")
+    for name in names:
+        graph, args = flat_graph(WORKLOADS[name])
+        kept = refunc.functionalize(graph, keep=[torch.ops.workloads.update_cache])
+        calls = [partial(each, *args) for each in (graph, kept)]
+        times = milliseconds(calls, 3 * rounds)
+        row(name, *cells(times, calls), f"{times[1] / times[0]:.2f}")
 
 
 def compiled(rounds, names=WORKLOADS):
@@ -89,8 +101,7 @@ def compiled(rounds, names=WORKLOADS):
         programs = torch.export.export(build()[0], args), refunc.reinplace(refunc.export(build()[0], args))
         calls = [partial(torch.compile(each.module()), *args) for each in programs]
         times = milliseconds(calls, 3 * rounds)
-        cells = (f"{ms:.3g} / {allocated(call).peak / 2**20:.3g}" for ms, call in zip(times, calls))
-        row(name, *cells, f"{times[1] / times[0]:.2f}")
+        row(name, *cells(times, calls), f"{times[1] / times[0]:.2f}")
 
 
 def in_executorch(rounds, names=("cache_only", "cache_only_stacked", "kv_index_put", "stacked_index_put")):
@@ -114,6 +125,7 @@ def in_executorch(rounds, names=("cache_only", "cache_only_stacked", "kv_index_p
 
 def reinplacing(rounds):
     in_eager(rounds, WORKLOADS)
+    with_keep(rounds)
     if importlib.util.find_spec("executorch"):
         in_executorch(rounds)
 

@@ -21,6 +21,14 @@ def test_workload_takes_no_more_memory_than_eager(name):
     assert allocated(back, *args).peak <= allocated(eager, *args).peak + 2**20
 
 
+@pytest.mark.parametrize("name", ["kv_custom_op", "stacked_custom_op"])
+def test_keeping_the_cache_op_is_enough(name):
+    eager, args = WORKLOADS[name]()
+    kept = reloaded(refunc.export(eager, args, keep=[torch.ops.workloads.update_cache])).module()
+    assert_same_module(eager, kept, args, args, rtol=1e-4, atol=1e-4)
+    assert allocated(kept, *args).peak <= allocated(eager, *args).peak + 2**20
+
+
 @pytest.mark.parametrize("name", ["cache_only_stacked", "stacked_slice", "stacked_custom_op", "embedding"])
 def test_what_torch_lowered_loses_its_copies_too(name):
     eager, args = WORKLOADS[name]()
