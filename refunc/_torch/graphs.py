@@ -101,6 +101,16 @@ def carry_guards(source: ExportedProgram, result: ExportedProgram) -> None:
     result._guards_code = list(source._guards_code)
 
 
+def remove_tokens(program: ExportedProgram) -> None:
+    """Turn each `with_effects` into its plain call, whose place in the graph then keeps the order."""
+    from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
+
+    tokens, output = len(program.graph_signature.output_tokens), program.graph.output_node()
+    _remove_effect_tokens(program)
+    if "val" in output.meta:
+        output.meta["val"] = output.meta["val"][tokens:]
+
+
 def compile_lock() -> contextlib.AbstractContextManager[object]:
     """Dynamo's own, since a backend is called under it and a table entry may ask for it."""
     from torch._dynamo.convert_frame import compile_lock

@@ -127,6 +127,8 @@ def rebuilt(
     result = ExportedProgram(
         module, module.graph, signature, state, ranges, calls, program.example_inputs, constants, verifiers=verifiers
     )
+    if signature.input_tokens and result.dialect == "TRAINING":  # There `.module()` would take a token for an argument.
+        _torch.remove_tokens(result)
     _torch.carry_guards(program, result)
     if assumed:
         _torch.add_input_guards(result, scope.fakes.symbols, assumed)

@@ -41,8 +41,10 @@ def put_writes_back(graph: Graph, selects: Selector | None, *, portable: bool = 
         plan = _plan(space, runtime)
         modified = any(each.updates or each.finished for each in plan.walk())
         result = space.result(renamed=apply_plan(plan, runtime, space.watched))
-        if isinstance(result, ExportedProgram) and not isinstance(runtime, Portable):
-            _drop_outputs(result, {each.slot for each in plan.finished if each.slot is not None})
+        if space.program is not None and not isinstance(runtime, Portable):
+            # Tokens come first among the outputs, and the result may have lost them.
+            gone = len(space.program.graph_signature.output_tokens) - len(result.graph_signature.output_tokens)
+            _drop_outputs(result, {each.slot - gone for each in plan.finished if each.slot is not None})
         return result, modified
 
 

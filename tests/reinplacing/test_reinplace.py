@@ -375,6 +375,38 @@ def test_ops_selects_the_calls_that_the_runtime_has():
     assert not passes.Reinplace(ops=[])(graph).modified
 
 
+def with_tokens():
+    def forward(self, x):
+        aten._print("before")
+        self.first.add_(torch.linalg.inv(x))
+        aten._print("after")
+        self.second[0] = self.first[1]
+        return self.second.sin()
+
+    model, x = module(forward, {"first": torch.zeros(2, 2), "second": torch.ones(2, 2)}), torch.eye(2) + 1
+    program = refunc.run_decompositions(refunc.export(model, (x,)), {})
+    assert program.graph_signature.input_tokens
+    return model, program, x
+
+
+def by_keeping(program):
+    (total,) = program.graph.find_nodes(op="call_function", target=aten.add.Tensor)
+    total.target, total.args = aten.add_.Tensor, total.args[::-1]
+    return refunc.functionalize(program, keep=[aten.add_])
+
+
+@pytest.mark.parametrize("step", [refunc.reinplace, by_keeping], ids=["reinplace", "keep"])
+def test_ordered_effects_stay_in_order_beside_writes(step, capfd):
+    model, program, x = with_tokens()
+    result = step(program)
+    assert refunc.analyze(result).writes and program.graph_signature.input_tokens
+    assert_same_module(model, reloaded(result).module(), (x,), (x,), rtol=1e-5, atol=1e-6)
+    capfd.readouterr()
+    with pytest.raises(torch.linalg.LinAlgError):
+        result.module()(torch.zeros(2, 2))
+    assert capfd.readouterr().out.split() == ["before"]
+
+
 def test_bad_arguments_are_named():
     graph = trace(torch.sin, *noise(3))
     with pytest.raises(refunc.RefuncError, match="`ops` is a collection"):
