@@ -113,7 +113,9 @@ def test_interrupt_leaves_the_old_graph_or_the_new_one(table):
     assert stop > 500
 
 
-def test_signal_during_the_edit_waits_for_its_end():
+def test_signal_during_the_edit_waits_for_its_end(request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     graph = trace(two_writes, torch.randn(5, 4))
     expected, signals = refunc.functionalize(graph).code, [signal.SIGINT]
     graph._register_create_node_hook(lambda node: signals and os.kill(os.getpid(), signals.pop()))
