@@ -22,6 +22,7 @@ from refunc.ir.value import Value
 from refunc.ops import effects, functional_forms, subgraphs
 from refunc.ops.selection import Selector
 from refunc.ops.twins import Named
+from refunc.removal.plan import is_literal
 
 aten = torch.ops.aten
 
@@ -70,6 +71,9 @@ def draft_copies(scope: Scope, regions: Sequence[Region], keep: Selector) -> Dra
 def _as_copies(draft: Draft, op: OpOverload, named: Named) -> list[Value | None]:
     spec = effects.signature(op)
     remedy = "Its storage has a kept write. Add it to `keep`, or write it out of place."
+    target = named.get("self")
+    if op is aten.detach_.default and isinstance(target, Value) and is_literal(target.node):
+        return [target]
     if spec.metadata:
         raise Unsupported(f"It changes a tensor's shape or strides, which no `copy_` can do. {remedy}")
     tensors = [each for each in leaves(named, Value) if each.node is not None and each.is_tensor]

@@ -70,3 +70,10 @@ def test_change_of_shape_beside_a_kept_write_is_refused():
 @pytest.mark.parametrize("keep", ["index_copy_", ["index_copy_"], 3])
 def test_something_that_is_no_selection(keep):
     assert_refused(trace(torch.sin, torch.ones(2)), "`keep`", keep=keep)
+
+
+def test_a_kept_write_into_a_tensor_literal():
+    model, x = module(lambda self, x: update(torch.tensor([[1.0, 2.0], [3.0, 4.0]]), x).sum(1)), torch.randn(2)
+    program = refunc.export(model, (x,), keep=KEEP)
+    assert [name for name in ops(program) if name.endswith("_")] == ["index_copy_"]
+    assert_same_module(model, program, (x,), (x + 1,))
