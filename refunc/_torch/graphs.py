@@ -101,14 +101,17 @@ def carry_guards(source: ExportedProgram, result: ExportedProgram) -> None:
     result._guards_code = list(source._guards_code)
 
 
-def remove_tokens(program: ExportedProgram) -> None:
-    """Turn each `with_effects` into its plain call, whose place in the graph then keeps the order."""
+def remove_tokens(program: ExportedProgram) -> dict[str, str]:
+    """Turn each `with_effects` into its plain call, whose place then keeps the order. Returns the new names."""
     from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 
     tokens, output = len(program.graph_signature.output_tokens), program.graph.output_node()
-    _remove_effect_tokens(program)
+    renamed: dict[str, str] = {}
+    with program.graph_module._set_replace_hook(lambda old, new, user: renamed.setdefault(old.name, new)):
+        _remove_effect_tokens(program)
     if "val" in output.meta:
         output.meta["val"] = output.meta["val"][tokens:]
+    return renamed
 
 
 def compile_lock() -> contextlib.AbstractContextManager[object]:

@@ -31,6 +31,24 @@ def higher_order(name: str) -> HigherOrderOperator:
     return getattr(torch.ops.higher_order, name)
 
 
+def add_tracepoint(graph: torch.fx.Graph, values: Sequence[torch.fx.Node]) -> torch.fx.Node:
+    """A call that only reads the values. It is the op with which torch marks a module's call while it traces."""
+    from torch._export.wrappers import _export_tracepoint
+
+    node = graph.call_function(_export_tracepoint, tuple(values))
+    node.meta["val"] = None
+    return node
+
+
+def is_tracepoint(node: torch.fx.Node) -> bool:
+    return isinstance(node.target, HigherOrderOperator) and node.target.name() == "_export_tracepoint"
+
+
+def indexes_for_attention(flat_apply: torch.fx.Node) -> bool:
+    """Whether it is `aten.index` with a backward of its own, as for `bias[key]` in a score or mask function."""
+    return flat_apply.args[2:3] == ("torch._dynamo._trace_wrapped_higher_order_op.ModIndex",)
+
+
 def written_by_triton_kernel(
     kernel_idx: int,
     constant_args_idx: int,

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
 
 from refunc.decompose.apply import decompose
 from refunc.decompose.builder import Builder, Finish
@@ -27,20 +26,19 @@ class Engine:
     def __init__(self, policy: Policy) -> None:
         self.policy, self.builder = policy, Builder(policy, self._finish)
 
-    def run(self, scope: Scope, exit: Exit, watched: Sequence[str] = ()) -> Report:
+    def run(self, scope: Scope, exit: Exit) -> Report:
         """Edit the graph, without generating code. A refusal may come after some edits."""
         with self._assuming(scope):
-            renamed, returned = self._run(scope, exit, watched)
+            renamed, returned = self._run(scope, exit)
         if self.policy.prune:
-            renamed = composed(renamed, prune(scope.module, {(renamed or {}).get(name, name) for name in watched}))
+            renamed = composed(renamed, prune(scope.module))
         return Report(renamed, returned)
 
-    def _run(self, scope: Scope, exit: Exit, watched: Sequence[str] = (), *, loose_outputs: bool = False) -> Report:
+    def _run(self, scope: Scope, exit: Exit, *, loose_outputs: bool = False) -> Report:
         renamed = expand(self.builder, scope, copies_back=isinstance(exit, CopyBack))
-        watched = [(renamed or {}).get(name, name) for name in watched]
         keep = None if isinstance(exit, Discarded) else self.policy.keep
         scope = _after(scope, renamed)
-        report = remove_writes(scope, exit, Request(watched, keep, guarded=self.policy.guards is Guards.TRACER))
+        report = remove_writes(scope, exit, Request(keep, guarded=self.policy.guards is Guards.TRACER))
         scope = _after(scope, report.renamed)
         inlined = None if self.policy.inlined is None else inline_regions(scope, self.policy.inlined)
         decomposed = decompose(self.builder, _after(scope, inlined), loose_outputs=loose_outputs)

@@ -91,7 +91,10 @@ def _dissolve(module: GraphModule, region: Node, renamed: dict[str, str], *, det
     fresh: set[Node] = set()
     with graph.inserting_before(region):
         for node in body.graph.nodes:
-            if node.op not in ("placeholder", "output"):
+            if _torch.is_tracepoint(node):  # torch forgets to remove these from a region. They return their arguments.
+                passed = _torch.map_nodes(node.args, moved.__getitem__)
+                moved.update({pick: passed[pick.args[1]] for pick in node.users})
+            elif node not in moved and node.op != "output":
                 moved[node] = twin = graph.node_copy(node, moved.__getitem__)
                 fresh.add(twin)
                 if node.op == "get_attr":

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
-
 import sympy
 import torch
 from torch.fx import GraphModule, Node
@@ -16,13 +14,13 @@ from refunc.ops import record, subgraphs
 from refunc.ops.recorder import must_run
 
 
-def prune(module: GraphModule, watched: Container[str]) -> Renamed:
-    """Erase dead code and repeated sizes, at every depth. The nodes named in `watched` stay."""
+def prune(module: GraphModule) -> Renamed:
+    """Erase dead code and repeated sizes, at every depth."""
     before = [len(each.graph.nodes) for each in subgraphs.all_modules(module)]
     for each in list(subgraphs.all_modules(module)):
-        _share_sizes(each, watched)
+        _share_sizes(each)
         for node in reversed(each.graph.nodes):
-            if not (node.users or node.name in watched or node.op in ("placeholder", "output") or must_stay(node)):
+            if not (node.users or node.op in ("placeholder", "output") or must_stay(node)):
                 each.graph.erase_node(node)
     return None if before == [len(each.graph.nodes) for each in subgraphs.all_modules(module)] else {}
 
@@ -38,7 +36,7 @@ def must_stay(node: Node) -> bool:
     return node.op != "get_attr" and node.is_impure()
 
 
-def _share_sizes(module: GraphModule, watched: Container[str]) -> None:
+def _share_sizes(module: GraphModule) -> None:
     """Sizes that depend on the data stay apart: an assertion on both may be the reason why they count as equal."""
     first: dict[sympy.Basic, Node] = {}
     measured: set[Node] = set()  # Strides and offsets equal a size only for as long as a check of them holds.
@@ -48,5 +46,5 @@ def _share_sizes(module: GraphModule, watched: Container[str]) -> None:
             measured.add(node)
         elif isinstance(size, torch.SymInt) and record.computes_size(node) and not depends_on_data(size):
             earlier = first.setdefault(size.node.expr, node)
-            if earlier is not node and node.name not in watched:
+            if earlier is not node and not any(map(_torch.is_tracepoint, node.users)):
                 node.replace_all_uses_with(earlier, lambda user: user.op != "output")

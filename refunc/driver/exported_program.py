@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, TypeVar
@@ -12,7 +11,6 @@ import sympy
 import torch
 from torch.export import ExportedProgram, ModuleCallEntry
 from torch.export.graph_signature import (
-    ArgumentSpec,
     ExportGraphSignature,
     InputKind,
     InputSpec,
@@ -25,6 +23,7 @@ from torch.fx import GraphModule, Node
 from refunc import _torch
 from refunc.aliasing import scan
 from refunc.decompose import guards, prune
+from refunc.driver import module_calls
 from refunc.driver.constants import hoist_constants, tensor_attributes
 from refunc.errors import InputError
 from refunc.ir.layout import layout_of
@@ -80,21 +79,19 @@ def _mutation(spec: InputSpec) -> tuple[OutputKind, str | None]:
     return _MUTATIONS.get(spec.kind, OutputKind.BUFFER_MUTATION), spec.target or spec.arg.name
 
 
-def watched_names(program: ExportedProgram) -> list[str]:
-    """The nodes that preserved module signatures refer to."""
-    return [argument.name for argument in _preserved_arguments(program.module_call_graph) if argument.name]
-
-
-def _preserved_arguments(calls: Sequence[ModuleCallEntry]) -> list[ArgumentSpec]:
-    signatures = (entry.signature for entry in calls if entry.signature)
-    return [argument for each in signatures for argument in (*each.inputs, *each.outputs)]
+def last_values(program: ExportedProgram, module: GraphModule, mutated: Sequence[Node]) -> dict[Node, Node]:
+    """The new value of each input that is written back. The last outputs are those of `mutated`."""
+    slots = {_mutation(spec): slot for slot, spec in input_specs(program, module).items()}
+    declared = [slots.get((spec.kind, spec.target)) for spec in program.graph_signature.output_specs]
+    pairs = zip([*declared, *mutated], subgraphs.results_of(module))
+    return {slot: value for slot, value in pairs if slot is not None and isinstance(value, Node)}
 
 
 def rebuilt(
     program: ExportedProgram,
     scope: Scope,
+    calls: list[ModuleCallEntry],
     mutated: Sequence[Node] = (),
-    renamed: Mapping[str, str] | None = None,
     *,
     functional: bool,
 ) -> ExportedProgram:
@@ -116,9 +113,6 @@ def rebuilt(
         [specs[slot] for slot in module.graph.find_nodes(op="placeholder")],
         _ordered_outputs(program, module, [specs[slot] for slot in mutated]),
     )
-    calls = copy.deepcopy(program.module_call_graph)
-    for argument in _preserved_arguments(calls):
-        argument.name = (renamed or {}).get(argument.name, argument.name)
     for child in module.modules():
         if child is not module and isinstance(child, GraphModule):
             child.recompile()
@@ -128,7 +122,7 @@ def rebuilt(
         module, module.graph, signature, state, ranges, calls, program.example_inputs, constants, verifiers=verifiers
     )
     if signature.input_tokens and result.dialect == "TRAINING":  # There `.module()` would take a token for an argument.
-        _torch.remove_tokens(result)
+        module_calls.rename(result.module_call_graph, _torch.remove_tokens(result))
     _torch.carry_guards(program, result)
     if assumed:
         _torch.add_input_guards(result, scope.fakes.symbols, assumed)

@@ -67,8 +67,8 @@ def run_stage(
             return StageResult(graph, not idle)
         space, report = Workspace(graph, example_inputs, mode), Report(None)
         if not idle:
-            report = Engine(_settled(policy, graph)).run(space.with_values().scope(), space.exit, space.watched)
-        result = space.result(report.returned, report.renamed, functional=True, inplace=inplace)
+            report = space.run(Engine(_settled(policy, graph)))
+        result = space.result(report.returned, functional=True, inplace=inplace)
         return StageResult(result, report.renamed is not None)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import copy
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -13,7 +14,8 @@ from torch.fx import GraphModule, Node
 
 from refunc import _torch
 from refunc.decompose import guards
-from refunc.driver import edge_dialect, examples, exported_program
+from refunc.decompose.engine import Engine
+from refunc.driver import edge_dialect, examples, exported_program, module_calls
 from refunc.errors import InputError
 from refunc.ir.commit import Renamed, composed
 from refunc.ir.modes import DEFAULT_MODE, Mode
@@ -21,6 +23,7 @@ from refunc.ir.modules import copy_module, recompile_all, take_over
 from refunc.ir.scope import Scope
 from refunc.ops import propagate, subgraphs
 from refunc.removal.exits import CopyBack, Exit
+from refunc.removal.sweep import Report
 
 Graph = TypeVar("Graph", bound=GraphModule | ExportedProgram)
 
@@ -53,6 +56,7 @@ class Workspace:
         if example_inputs is None:
             self._given = {}
         examples.check_fit(self._given)
+        self._calls = [] if self.program is None else copy.deepcopy(self.program.module_call_graph)
         self._mode = mode
         self._is_edge = edge_dialect.is_edge(self.module)
         self._fakes = examples.fakes_for(self.module, self._given)
@@ -80,7 +84,15 @@ class Workspace:
 
     @property
     def watched(self) -> list[str]:
-        return [] if self.program is None else exported_program.watched_names(self.program)
+        """The nodes that preserved module signatures refer to."""
+        return [argument.name for argument in module_calls.arguments(self._calls)]
+
+    def run(self, engine: Engine) -> Report:
+        markers = module_calls.Markers(self.with_values().module.graph, self._calls)
+        report = engine.run(self.scope(), self.exit)
+        if self.program is not None and markers.needed:
+            markers.remove(self.scope(), exported_program.last_values(self.program, self.module, report.returned))
+        return report
 
     def result(
         self, mutated: Sequence[Node] = (), renamed: Renamed = None, *, functional: bool = False, inplace: bool = False
@@ -89,7 +101,8 @@ class Workspace:
             renamed = composed(renamed, edge_dialect.restore_dialect(self.scope()))
         _drop_unused_subgraphs(self.module, module_of(self.original))
         if self.program is not None:
-            built = exported_program.rebuilt(self.program, self.scope(), mutated, renamed, functional=functional)
+            module_calls.rename(self._calls, renamed or {})
+            built = exported_program.rebuilt(self.program, self.scope(), self._calls, mutated, functional=functional)
             if not inplace:
                 return built
             vars(self.program).update(vars(built))

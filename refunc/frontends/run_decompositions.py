@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable
@@ -15,10 +16,12 @@ from refunc import _torch
 from refunc.decompose import defaults
 from refunc.decompose.policy import Composites, Guards, Policy
 from refunc.decompose.table import Table
+from refunc.driver import module_calls
 from refunc.driver.early_writes import warn_of_early_writes
 from refunc.driver.run import run_stage
 from refunc.errors import InputError, UnsupportedWriteError
 from refunc.frontends import handover, tracer_tables
+from refunc.frontends.aot_errors import failures_explained
 from refunc.ir.modes import SWITCHES
 from refunc.ops import effects, subgraphs
 from refunc.ops.higher_order.rules import rule_for
@@ -49,7 +52,8 @@ def _lowered(program: ExportedProgram, own: Policy, table: Table | None, triton_
         functional = run_stage(program, None, own).graph
         if not _has_unread_draw(functional):
             stock_table = None if table is None else tracer_tables.for_stock_tracer(table)
-            return functional.run_decompositions(stock_table, triton_ops)
+            with failures_explained():
+                return functional.run_decompositions(stock_table, triton_ops)
     entries = tracer_tables.originals(table).items()
     policy = dataclasses.replace(
         own,
@@ -59,8 +63,12 @@ def _lowered(program: ExportedProgram, own: Policy, table: Table | None, triton_
         prune=True,
     )
     result = run_stage(program, None, policy).graph
-    needs_tokens = any(map(_has_ordered_effect, _targets(result))) and not _has_unread_draw(result)
-    return result.run_decompositions({}) if needs_tokens else result
+    # The order of the nodes keeps an effect in place without tokens too. torch's method fails on one in some
+    # subgraphs, and leaves stale names in preserved call signatures.
+    if any(map(_has_ordered_effect, _targets(result))) and not (_has_unread_draw(result) or _preserves_calls(result)):
+        with contextlib.suppress(RuntimeError), _torch.modes_restored():
+            return result.run_decompositions({})
+    return result
 
 
 def _is_inlined(region: Node) -> bool:
@@ -83,6 +91,10 @@ def _has_unread_draw(program: ExportedProgram) -> bool:
     """torch's method would drop it, and so shift every later draw."""
     unread = (node for node in _nodes(program) if not any(user.users or user.op == "output" for user in node.users))
     return any(map(subgraphs.draws, unread))
+
+
+def _preserves_calls(program: ExportedProgram) -> bool:
+    return bool(module_calls.arguments(program.module_call_graph))
 
 
 def _has_ordered_effect(target: object) -> bool:

@@ -246,7 +246,9 @@ def _is_opaque(rule: Rule, node: Node) -> bool:
         wrapped = node.args[rule.wraps]
         op, inner = _torch.aten_op(wrapped), rule_for(wrapped)
         return call_writes(op, node.args[rule.wraps + 1 :], node.kwargs) if op else inner is None or inner.opaque
-    return rule.opaque or (rule.runs not in (Runs.UNKNOWN, Runs.SEALED) and not subgraph_references(node))
+    if rule.opaque:
+        return rule.returns is None or rule.returns(node) is None
+    return rule.runs not in (Runs.UNKNOWN, Runs.SEALED) and not subgraph_references(node)
 
 
 @functools.lru_cache(maxsize=1 << 12)

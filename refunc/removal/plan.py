@@ -323,7 +323,7 @@ class _Planner:
         node, alias = visit.node, self._tensor(target).alias
         if op is aten.set_.source_Tensor:
             moved = self._tensor(node.all_input_nodes[-1]).alias
-        elif op is aten.detach_.default and _is_literal(alias):
+        elif op is aten.detach_.default and is_literal(alias.node):
             moved = alias
         elif op in view_rules.RULES:
             args, kwargs = self.scope.infos((node.args[1:], node.kwargs))
@@ -356,5 +356,6 @@ def _for_any_shape(scope: Scope, node: Node, index: Slot, source: Layout, steps:
     )
 
 
-def _is_literal(alias: Alias) -> bool:
-    return alias.node is not None and alias.node.target is aten.lift_fresh_copy.default
+def is_literal(node: Node | None) -> bool:
+    """What `torch.tensor` makes. It has no history for the `detach_` that follows it to cut."""
+    return node is not None and node.target is aten.lift_fresh_copy.default

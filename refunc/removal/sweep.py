@@ -6,7 +6,6 @@ cannot be done, and sweeps forward to draft the calls. `commit` then obeys the d
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
@@ -17,18 +16,14 @@ from torch.fx import Node
 from refunc.aliasing import assumptions, scan, subclasses, subgraph_links, view_or_copy
 from refunc.aliasing.assumptions import Assumptions
 from refunc.aliasing.regions import Region, aliases_of, find_regions
-from refunc.aliasing.storage import Alias
 from refunc.errors import FakeRunError, InputError, Unsupported, refusal
 from refunc.ir.commit import Renamed, commit, composed
 from refunc.ir.draft import Draft
-from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope
-from refunc.ir.value import Value
 from refunc.ops import subgraphs
 from refunc.ops.propagate import refresh_values
 from refunc.ops.selection import Selector
 from refunc.removal import boundary, checks, control_flow, gradients, kept, sometimes_views
-from refunc.removal.contents import Contents
 from refunc.removal.environment import Environment
 from refunc.removal.exits import AsResults, CopyBack, Discarded, Exit, InPlace, check_inputs
 from refunc.removal.plan import Binding, make_plan
@@ -48,7 +43,6 @@ class Removal(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
-    watched: Sequence[str] = ()  # Nodes whose value must stay in the graph under some name.
     keep: Selector | None = None  # The writes that stay in place.
     guarded: bool = False  # Whether the host checks strides and sizes at each call, so that the result need not.
 
@@ -85,7 +79,7 @@ def remove_writes(scope: Scope, exit: Exit, request: Request = _PLAIN) -> Report
 
 
 def _for_subgraphs(request: Request) -> control_flow.Rewrite:
-    return functools.partial(remove_writes, request=dataclasses.replace(request, watched=()))
+    return functools.partial(remove_writes, request=request)
 
 
 def _prepare(scope: Scope, exit: Exit, request: Request) -> tuple[Scope, _Prepared]:
@@ -164,7 +158,7 @@ def plan_removal(
     try:
         first_write = env.draft.origin = next(iter(writes), None)  # The checks take its provenance.
         checks.draft_assumptions(env.draft, assumed)
-        operands = _sweep(env, set(request.watched), _for_subgraphs(request))
+        operands = _sweep(env, _for_subgraphs(request))
         env.draft.at(scope.graph.output_node())
         env.draft.origin = first_write
         checks.draft_copy_checks(env.draft, assumed)
@@ -176,18 +170,15 @@ def plan_removal(
         raise refusal(blamed, error if isinstance(error, Unsupported) else reason) from error.__cause__
 
 
-def _sweep(env: Environment, watched: set[str], rewrite: control_flow.Rewrite) -> dict[Node, Binding]:
+def _sweep(env: Environment, rewrite: control_flow.Rewrite) -> dict[Node, Binding]:
     """Draft every visit but the output's. Returns the output's operands."""
     for visit in env.plan.visits:
         node = visit.node
         if node.op == "output":
             return visit.operands
         env.draft.at(node)
-        if not visit.writes:
+        if visit.writes:
+            write(env, visit, rewrite)
+        else:
             read(env, visit)
-            continue
-        write(env, visit, rewrite)
-        if node.name in watched and type(visit.results) is Alias:
-            (value,) = leaves(env.value(node, visit.results, Contents.read_exactly), Value)
-            env.draft.replaced[node], value.live = value, True
     return {}

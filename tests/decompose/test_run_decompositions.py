@@ -193,6 +193,20 @@ def test_a_call_with_an_effect_gets_the_tokens_of_torch(effect):
     assert_same_module(model, result, (x,))
 
 
+def test_an_effect_in_a_subgraph_stays_where_torch_cannot_give_it_a_token(capfd):
+    @torch.compiler.nested_compile_region
+    def region(x):
+        aten._print("seen")
+        return x.cos().mul_(2)
+
+    model, x = module(lambda self, x: region(region(x))), torch.eye(2)
+    result = refunc.run_decompositions(torch.export.export(model, (x,), strict=True))
+    assert_same_module(model, result, (x,))
+    capfd.readouterr()
+    result.module()(x)
+    assert capfd.readouterr().out.split() == ["seen", "seen"]
+
+
 @pytest.mark.parametrize("lower", [refunc.run_decompositions, lambda p, t: refunc.functionalize(p, decompositions=t)])
 class TestHigherOrderOps:
     def test_entry_keyed_by_one(self, lower):

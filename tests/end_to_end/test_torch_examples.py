@@ -105,6 +105,10 @@ ROUTES = {
         lambda model: checked(refunc.run_decompositions(exported(model))).module(),
         lambda model: exported(model).run_decompositions().module(),
     ),
+    "reinplace": (
+        lambda model: refunc.reinplace(refunc.run_decompositions(exported(model))).module(),
+        lambda model: exported(model).run_decompositions().module(),
+    ),
     "aot_export_module": (
         lambda model: through_aot(refunc.aot_export_module, model, checked),
         lambda model: through_aot(aot_export_module, model),

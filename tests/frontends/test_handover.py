@@ -57,6 +57,19 @@ def test_flex_attention_beside_a_write():
     through_aot(lambda q: (flex_attention(q, q, q).relu_(),), torch.randn(1, 2, 8, 16))
 
 
+def test_a_score_function_that_indexes_a_tensor_needs_no_handover():
+    def forward(self, q):
+        self.bias.index_fill_(0, torch.arange(2), q.sum())
+        return flex_attention(q, q, q, score_mod=lambda score, b, h, i, j: score + self.bias[j]).relu_()
+
+    model, q = module(forward, {"bias": torch.zeros(8)}), torch.randn(1, 2, 8, 16)
+    program = refunc.export(model, (q,), keep=[aten.index_fill_])
+    refunc.verify(program, keep=[aten.index_fill_])
+    assert len(refunc.analyze(program).writes) == 1
+    refunc.compare(model, program, (q,))
+    refunc.compare(model, refunc.functionalize(program), (q,))
+
+
 ENTRIES = {
     aten.linear.default: lambda x, weight, bias=None: (x @ weight.t()).mul_(1).sin(),
     aten.relu_.default: lambda x: x.clamp(min=0).sigmoid(),

@@ -66,7 +66,7 @@ class Rule:
     cache_key: int | None = None  # The name under which compilers keep its subgraph.
     to_carry: str | None = None  # The op that it becomes, if it has to carry a value and cannot.
     kernel: Kernel | None = None
-    opaque: bool = False  # It calls code that may do anything.
+    opaque: bool = False  # It calls code that may do anything, in each call that `returns` cannot speak for.
 
     def groups(self, args: Sequence[_T]) -> list[list[_T]]:
         """The carried, mapped and shared operands."""

@@ -96,7 +96,7 @@ RULES: dict[str, Rule] = {
     "print": _ALL_NEW,
     "_export_tracepoint": Rule(returns=lambda node: node.args),
     # Calls of Python or compiled code.
-    "flat_apply": _OPAQUE,
+    "flat_apply": Rule(returns=lambda node: () if _torch.indexes_for_attention(node) else None, opaque=True),
     "custom_function_call": _OPAQUE,
     "dynamo_bypassing_wrapper": _OPAQUE,
     "trace_wrapped": _OPAQUE,
