@@ -3,6 +3,7 @@
 import argparse
 import gc
 import math
+import os
 import platform
 import statistics
 import sys
@@ -195,6 +196,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would print two lines for each cell of a table.
     torch.set_num_threads(1)
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {platform.machine()}")
     for part in options.only or PARTS:
