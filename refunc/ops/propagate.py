@@ -122,6 +122,8 @@ class _Propagation:
         checks_inputs = _torch.only_checks_inputs(record.callee(self.scope, node))
         if not node.users and (checks_inputs or not leaves((args, kwargs), torch.Tensor)):
             return None  # A check or a switch, which may have effects of its own.
+        if not node.users and self.fakes.shape_env is None and _name_of(node) == "_local_scalar_dense":
+            return None  # A trace on real tensors has no symbol to give an `item`, and has put its value in the graph.
         if self.refresh and args and _name_of(node) == "dropout" and not record.inspect(self.scope, node).calls():
             return args[0]  # As eager does. With symbolic sizes, torch 2.13 would copy it.
         for reference in effects.subgraph_references(node):  # A copy of a graph has no code yet.

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from cases import aliasing, workloads
 from oracle import assert_no_writes, assert_same_call, assert_surgical, aten, calls, check, module, on_copy, ops, trace
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import refunc
 
@@ -428,3 +429,12 @@ def test_cuda_training_step():
 
     x = torch.randn(2, 3, 8, 8, device="cuda")
     refunc.compare(build(), refunc.export(build(), (x,)), (x,))
+
+
+def test_a_trace_on_real_tensors_with_an_item():
+    def step(x, count):
+        return x.mul_(count.add_(1).item())
+
+    args = torch.randn(3), torch.ones(())
+    graph = make_fx(step, _error_on_data_dependent_ops=False)(torch.randn(3), torch.ones(()))
+    assert_same_call(step, refunc.functionalize(graph, args), args)
