@@ -22,6 +22,7 @@ from refunc.aliasing.graph import AliasGraph
 from refunc.aliasing.links import Sibling, Slot, View, picked
 from refunc.aliasing.stride_readers import SHAPE_READERS, STORAGE_READERS, packet_of
 from refunc.ir.layout import Layout
+from refunc.ir.nested import leaves
 from refunc.ir.overlap import may_overlap, may_overlap_itself
 from refunc.ir.sizes import known
 from refunc.ops import effects
@@ -199,15 +200,28 @@ class Liveness:
         return self._owners.get(allocation) or [root]
 
     def pickers(self, node: Node) -> dict[Slot, list[Node]] | None:
-        """The nodes that stand for each of a call's results. None if something uses several at once."""
+        """The nodes that stand for each of a call's results. None if something uses several at once.
+
+        Of an op that returns several lists, the tensors are numbered through.
+        """
         if self.is_tensor(node):
             return {None: [node]}
         found: dict[Slot, list[Node]] = {}
+        parts = self.scope.parts(node)
+        returns_lists = _torch.aten_op(node.target) and all(isinstance(each, list | tuple) for each in parts)
         for user in node.users:
             pick = picked(self.scope, user)
             if pick is None or not isinstance(pick[1], int):
                 return None
-            found.setdefault(pick[1] % len(self.scope.parts(node)), []).append(user)
+            slot = pick[1] % len(parts)
+            if not returns_lists:
+                found.setdefault(slot, []).append(user)
+            elif (inner := self.pickers(user)) is None:
+                return None
+            else:
+                before = len(leaves(parts[:slot], Layout))
+                for index, nodes in inner.items():
+                    found.setdefault(before + (index or 0), []).extend(nodes)
         return found
 
     def is_tensor(self, node: Node) -> bool:

@@ -72,6 +72,8 @@ def _draft_update(draft: Draft, value: Values, liveness: Liveness, runtime: Runt
     results = own[0] if len(own) == 1 else tuple(own) or None
     calls = [runtime.write(draft, value, call, places, results) for call in decision.calls]
     draft.replaced[update.node] = None
+    if not liveness.is_tensor(update.node):  # Its users pick results, or lists of them, and all are replaced.
+        draft.replaced.update(dict.fromkeys(update.node.users))
     for slot, pickers in (liveness.pickers(update.node) or {}).items():
         if slot not in update.targets:
             result = calls[0] if len(own) < 2 else draft.item(calls[0], slot or 0)

@@ -113,7 +113,9 @@ def find_goals(aliases: AliasGraph, write_backs: Sequence[WriteBack]) -> Goals:
 
 
 def _maker(scope: Scope, result: Node) -> Node:
-    return (picked(scope, result) or [result])[0]
+    while pick := picked(scope, result):
+        result = pick[0]
+    return result
 
 
 class _Ideal:

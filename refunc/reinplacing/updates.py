@@ -233,17 +233,24 @@ def _whole_around(liveness: Liveness, piece: Node, steps: tuple[Step, ...], resu
 
 @functools.cache
 def in_place_form(op: OpOverload) -> OpOverload | None:
-    """The overload that writes its first argument, and whose twin is this one."""
+    """The overload that writes its first argument, or only lists of tensors, and whose twin is this one."""
     name = op.overloadpacket.__name__.removesuffix("_functional")
     packet = getattr(aten, f"__i{name[2:]}" if name.startswith("__") else f"{name}_", None)
     for each in _torch.overloads(packet) if isinstance(packet, _torch.OpOverloadPacket) else ():
         spec = effects.signature(each)
-        twin = twin_of(each) if spec.writes_first and not spec.metadata else None
+        twin = twin_of(each) if (spec.writes_first or _writes_lists(each)) and not spec.metadata else None
         # A composite may draw in another order than its twin, or return its argument.
         unlike = _torch.is_composite(op) and (spec.random or torch.Tag.maybe_aliasing_or_mutating in op.tags)
         if twin is not None and twin.op is op and not unlike:
             return each
     return None
+
+
+def _writes_lists(op: OpOverload) -> bool:
+    """As the fused optimizers do. Their twins return a list for each."""
+    spec, arguments = effects.signature(op), _torch.schema(op).arguments
+    lists = {each.name for each in arguments if isinstance(each.type, torch.ListType)}
+    return len(spec.written) > 1 and lists.issuperset(spec.written) and not (spec.returns or spec.outs)
 
 
 def ignores_values(node: Node, tensor: Node) -> bool:
@@ -270,14 +277,18 @@ def _by_twin(liveness: Liveness, node: Node, op: OpOverload, results: Sequence[I
         name: defaults[name] for name, own, _ in twin.parameters if own in twin.defaults and name in defaults
     } | given
     named = {own: given[name] for name, own, _ in twin.parameters if name in given}
-    first = effects.signature(writing).written[0]
-    several = isinstance(named[first], list | tuple)
-    targets, results = list(named[first]) if several else [named[first]], results or scope.parts(node)
+    written = effects.signature(writing).written
+    several = isinstance(named[written[0]], list | tuple)
+    targets = [each for name in written for each in named[name]] if several else [named[written[0]]]
+    results = leaves(results or scope.parts(node), Layout)
     if len(targets) != len(results) or liveness.aliases.sources(node) or scope.mode_at(node).casts(op):
         return None
     for target, result in zip(targets, results):
         if not (isinstance(target, Node) and isinstance(like := scope.info(target), Layout) and _is_like(result, like)):
             return None
-    named[first] = mapped(Part, named[first])
-    slots: dict[Slot, Part] = dict(enumerate(named[first])) if several else {None: named[first]}
+        if len(written) > 1 and not like.is_dense:  # A fused kernel takes memory for flat, as its twin's copies are.
+            return None
+    named |= {name: mapped(Part, named[name]) for name in written}
+    parts = leaves([named[name] for name in written], Part)
+    slots: dict[Slot, Part] = dict(enumerate(parts)) if several else {None: parts[0]}
     return Update(node, slots, Call(writing, named), is_scatter=op.overloadpacket in _SPARSE)

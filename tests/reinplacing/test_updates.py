@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from oracle import aten, copies, ops, trace
+from oracle import assert_same_call, assert_same_module, aten, copies, module, ops, reloaded, trace
 from torch.testing._internal.common_methods_invocations import op_db
 
 import refunc
@@ -44,3 +44,73 @@ def test_an_update_of_state_equals_its_functional_form():
             )
             written |= {name for name in ops(back) if name.endswith("_")}
     assert len(written) > 80
+
+
+ADAM = {"lr": 0.1, "beta1": 0.9, "beta2": 0.99, "weight_decay": 0.1, "eps": 1e-8, "amsgrad": False, "maximize": False}
+SGD = {"weight_decay": 0.1, "momentum": 0.9, "lr": 0.1, "dampening": 0.0, "nesterov": False, "maximize": False}
+
+
+def fused_adam(a, b, *state):
+    steps = [torch.ones(()), torch.ones(())]
+    aten._fused_adam_([a, b], [a.sin(), b.cos()], state[:2], state[2:], [], steps, **ADAM)
+    return a.sum() + b.sum()
+
+
+def fused_sgd(*state, op=aten._fused_sgd_):
+    return op(state[:2], state[2:4], state[4:], is_first_step=False, **SGD)
+
+
+def optimizer_state():
+    return [each for _ in range(3) for each in (torch.rand(3, 4), torch.rand(5, 2).t())]
+
+
+@pytest.mark.parametrize("step", [fused_adam, fused_sgd])
+def test_a_fused_optimizer_updates_all_its_lists(step):
+    args = optimizer_state()
+    back = refunc.reinplace(refunc.functionalize(trace(step, *args)))
+    assert [name for name in ops(back) if name.endswith("_")] == [f"_{step.__name__}_"]
+    assert_same_call(step, back, args)
+
+
+def test_a_fused_optimizer_in_a_program():
+    def forward(self, x):
+        with torch.no_grad():
+            return fused_adam(*self.buffers()) * x
+
+    model, x = module(forward, {f"state_{i}": each for i, each in enumerate(optimizer_state())}), torch.randn(3)
+    back = reloaded(refunc.reinplace(refunc.run_decompositions(refunc.export(model, (x,)), {})))
+    assert "_fused_adam_" in ops(back) and not back.graph_signature.buffers_to_mutate
+    assert_same_module(model, back, (x,), (x + 1,))
+
+
+def reads_an_old_value(*state):
+    new = [each for results in fused_sgd(*state, op=aten._fused_sgd) for each in results]
+    change = new[5] - state[5]
+    for old, each in zip(state, new):
+        old.copy_(each)
+    return change
+
+
+def forgets_a_list(*state):
+    for old, new in zip(state, fused_sgd(*state, op=aten._fused_sgd)[0]):
+        old.copy_(new)
+
+
+def swaps_two_lists(*state):
+    first, second, third = fused_sgd(*state, op=aten._fused_sgd)
+    for old, new in zip(state, (*first, *third, *second)):
+        old.copy_(new)
+
+
+def has_gaps(*wide):
+    state = [each[:, ::2] for each in wide]
+    for old, new in zip(state, (each for results in fused_sgd(*state, op=aten._fused_sgd) for each in results)):
+        old.copy_(new)
+
+
+@pytest.mark.parametrize("step", [reads_an_old_value, forgets_a_list, swaps_two_lists, has_gaps])
+def test_a_fused_optimizer_keeps_its_copies(step):
+    args = [torch.rand(3, 4) for _ in range(6)]
+    back = refunc.reinplace(refunc.functionalize(trace(step, *args)))
+    assert "_fused_sgd" in ops(back)
+    assert_same_call(step, back, args)
