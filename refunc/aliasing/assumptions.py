@@ -34,6 +34,7 @@ class Assumptions:
     """Each holds for the example."""
 
     strides: dict[Node, Layout] = field(default_factory=dict)  # Of inputs.
+    offsets: dict[Node, int] = field(default_factory=dict)  # Of inputs, in their storage.
     distances: list[tuple[Node, Node, Int]] = field(default_factory=list)  # From one input to another in its storage.
     not_one: list[tuple[torch.SymInt, Node]] = field(default_factory=list)  # Each with its `squeeze`.
     copies: dict[Node, Sequence[Obstacle]] = field(default_factory=dict)  # Calls that must not become views.
@@ -57,6 +58,9 @@ def of_regions(scope: Scope, regions: Sequence[Region], storages: Sequence[Stora
     for node, _ in inputs_behind(scope, deciding):
         found.strides[node] = scope.layout(node)
     for storage in storages:
+        offset = storage.roots[0].layout.offset
+        if storage.by_offset and storage.writes and storage.owner.op == "placeholder" and isinstance(offset, int):
+            found.offsets[storage.owner] = offset
         if len(storage.roots) > 1:
             _note_shared_inputs(scope, storage, found)
     found.not_one.extend(_squeezed_sizes(scope, storages))

@@ -76,6 +76,7 @@ class Storage:
     writes: int = 0
     viewed: bool = False
     by_address: bool = False  # Some alias is given by its place in memory, so the roots' strides matter.
+    by_offset: bool = False  # That place counts from the start of the storage, so their offset matters too.
     stepped: bool = False  # Some alias is a step away that needs a fixed rank.
     shaped_by_example: bool = False  # And it is a view of an inexact one.
     strides_vary: bool = False  # At size 1 its base has other strides than its layout says.
@@ -148,6 +149,7 @@ class Storages:
                 alias = self.place(alias.storage, layout, alias.detached)
                 alias = Alias(alias.storage, layout, alias, detached=alias.detached, absolute=True)
                 alias.repeats, alias.storage.by_address = overlap.may_overlap_itself(layout), True
+                alias.storage.by_offset |= not step.relative
                 continue
             if type(step) is Detach and alias.repeats and not overlap.may_overlap_itself(layout):
                 alias = self.place(alias.storage, layout, alias.detached)  # Writes must pass this very step.

@@ -12,6 +12,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch.fx import Node
 
+from refunc._torch import map_nodes
 from refunc.aliasing.regions import aliases_of
 from refunc.aliasing.storage import Alias, Storage
 from refunc.ir import emit
@@ -80,11 +81,35 @@ class _Boundary:
                 roots = [each for each in alias.path() if each in storage.roots]
                 if roots:
                     return contents.view_of(self.env.root_value(roots[0]), alias, roots[0])
+                if (view := self._as_in_the_graph(alias)) is not None:
+                    return view
             if self.counts[storage] == 1 and alias.layout.is_dense:
                 return self._owned(contents.read_exactly(alias), storage, alias.layout)
             if storage not in self.bases:
                 self.bases[storage] = self._owned(contents.exact_base(), storage, storage.base.layout)
             return contents.view_of(self.bases[storage], alias)
+
+    def _as_in_the_graph(self, alias: Alias) -> Value | None:
+        """For a view that no steps reach from an input, as by `as_strided` across its gaps: the graph's own calls."""
+        chain = []
+        while alias.source is not None and alias.node is not None and alias.node.op == "call_function":
+            chain.append(alias)
+            alias = alias.source
+        if alias not in alias.storage.roots:
+            return None
+        value = self.env.root_value(alias)
+        for view in reversed(chain):
+            value = self._taken_again(view, value)
+        return value
+
+    def _taken_again(self, view: Alias, source: Value) -> Value:
+        draft, node = self.draft, view.node
+        assert node is not None and callable(node.target)
+        args, kwargs = map_nodes(
+            (node.args, node.kwargs), lambda n: source if n in draft.aliased else draft.existing(n)
+        )
+        made = draft.call(node.target, args, kwargs, draft.scope.info(node), source)
+        return made if view.index is None else draft.item(made, view.index)
 
     def _owned(self, value: Value, owner: object, layout: Layout) -> Value:
         """The value, or a copy if it lies in an input or in an output that eager keeps apart from it."""

@@ -27,6 +27,10 @@ def draft_assumptions(draft: Draft, assumed: Assumptions) -> None:
     """They go before every other call."""
     for node, layout in assumed.strides.items():
         _check_strides(draft, node, layout)
+    for node, offset in assumed.offsets.items():
+        actual = draft.call(aten.sym_storage_offset.default, (draft.existing(node),), {}, offset)
+        message = f"the input {node} must start where the example did in its storage, as as_strided counts from there"
+        _check(draft, draft.call(operator.eq, (actual, offset), {}, True), message)
     for first, second, distance in assumed.distances:
         offsets = (draft.infer(aten.sym_storage_offset.default, draft.existing(each)) for each in (second, first))
         apart = draft.call(operator.sub, tuple(offsets), {}, distance)

@@ -269,3 +269,23 @@ def test_foreach_targets_that_meet_at_another_size():
         return y
 
     assert_same_call(program, lowered(program, torch.zeros(8), shapes=({0: Dim.DYNAMIC},)).module(), (torch.zeros(5),))
+
+
+@pytest.mark.parametrize("start", [0, 1])
+@pytest.mark.parametrize(
+    "program",
+    [lambda x: x.as_strided([2], [1], 2).add_(1) * x[0], lambda x: x.as_strided([2], [1], 2) * x.add_(1)[0]],
+)
+def test_another_offset_raises_where_an_address_counts_from_the_storage(program, start):
+    result = lowered(program, torch.randn(6)[start : start + 4])
+    for each in (result, refunc.run_decompositions(result)):
+        assert_same_call(program, each.module(), (torch.randn(6)[start : start + 4],))
+        with pytest.raises(RuntimeError, match="must start where the example did"):
+            each.module()(torch.randn(6)[2:])
+
+
+def test_an_address_that_counts_from_the_input_holds_at_any_offset():
+    def program(x):
+        return x[1:].as_strided([2], [1]).add_(1) * x[0]
+
+    assert_same_call(program, lowered(program, torch.randn(4)).module(), (torch.randn(6)[2:],))

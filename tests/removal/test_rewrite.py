@@ -438,3 +438,15 @@ def test_a_trace_on_real_tensors_with_an_item():
     args = torch.randn(3), torch.ones(())
     graph = make_fx(step, _error_on_data_dependent_ops=False)(torch.randn(3), torch.ones(()))
     assert_same_call(step, refunc.functionalize(graph, args), args)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x[-1].as_strided([3], [2], 4)[-1],
+        lambda x: x[0, 2:].as_strided([3], [2]).view(1, 3).detach(),
+        lambda x: x.as_strided([4], [2], 4).chunk(2)[1],
+    ],
+)
+def test_a_view_across_the_gaps_of_an_input_is_returned_as_one(view):
+    check(lambda x: view(x).add_(1), torch.randn(4, 8)[:, ::2])
