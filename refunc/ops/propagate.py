@@ -77,9 +77,9 @@ class _Propagation:
                 self._run_subgraphs(node)
             value = self.live[node] = self._value(node, examples)
             if (self.refresh or "val" not in node.meta) and not isinstance(value, torch.nn.Module):
+                sources = node.meta.get("val"), examples.get(node, node.meta.get("example_value"))
                 node.meta["val"] = mapped(self._snapshot, value) if leaves(value, torch.Tensor) else value
-                source = examples.get(node, node.meta.get("example_value"))
-                if node.op == "placeholder" and getattr(source, "requires_grad", False):
+                if node.op == "placeholder" and any(getattr(each, "requires_grad", False) for each in sources):
                     node.meta["val"].requires_grad_()
 
     def _snapshot(self, leaf: object) -> object:

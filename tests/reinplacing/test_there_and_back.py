@@ -50,7 +50,7 @@ def test_what_torch_made_functional(program):
     try:
         functional = trace(torch.func.functionalize(lambda *inputs: program(*inputs)), *program.inputs())
         functional(*program.inputs())
-    except RuntimeError:
+    except (RuntimeError, ValueError):  # torch's own functionalization fails on some views.
         assume(False)
     check_back(functional, functional, program.inputs(), **CLOSE)
 
@@ -112,6 +112,16 @@ def test_gradients_are_those_of_the_functional_graph(program):
     except (refunc.RefuncError, RuntimeError):
         assume(False)
     torch.testing.assert_close(gradients(refunc.reinplace(functional), inputs), expected, equal_nan=True, **CLOSE)
+
+
+def test_an_input_still_needs_its_gradient_once_the_values_are_worked_out_again():
+    def program(x):
+        return x.unbind()[0].add_(1) * 2
+
+    graph, inputs = trace(program, torch.randn(3, 4)), (torch.randn(4, 3).t(),)
+    graph.graph.find_nodes(op="placeholder")[0].meta["val"].requires_grad_()
+    functional = refunc.functionalize(graph, inputs)
+    torch.testing.assert_close(gradients(refunc.reinplace(functional), inputs), gradients(functional, inputs))
 
 
 def test_a_run_of_row_writes_comes_back_as_it_was():
