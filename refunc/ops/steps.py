@@ -217,7 +217,8 @@ class Squeeze(Reshape):
         return draft.infer(aten.squeeze.dims, parent, list(self.dims))
 
     def scatter(self, draft: Draft, parent: Value, updated: Value) -> Value:
-        return emit.view(draft, aten.view.default, updated, list(parent.layout.size))
+        # Not `emit.reshape`, which trusts the traced shape of `updated`, and would drop a later view back to it.
+        return draft.infer(aten.reshape.default, updated, list(parent.layout.size))
 
 
 @dataclass(frozen=True, eq=False)

@@ -69,7 +69,9 @@ class Contents:
         """A value with eager's strides and, if asked, eager's place in a like storage."""
         if alias.layout.is_dense and not with_storage:
             with self.draft.after(self.draft.anchor, self.last_write):
-                return emit.restride(self.draft, self.read(alias), alias.layout)
+                value = self.read(alias)
+                if not alias.inexact or emit.has_strides(value, alias.layout):  # Giving strides takes a fixed rank.
+                    return emit.restride(self.draft, value, alias.layout)
         return self.view_of(self.exact_base(with_storage=with_storage), alias)
 
     def read_with_strides(self, alias: Alias) -> Value:
@@ -203,7 +205,8 @@ class Contents:
                 result.base = source.owner
             elif rewire and node not in draft.claimed and source.anchor < draft.scope.position[node]:
                 with draft.after(source.anchor, self.last_write):
-                    fitting = emit.restride(draft, source, wanted) if wanted.is_dense else source
+                    restridable = wanted.is_dense and not alias.source.inexact
+                    fitting = emit.restride(draft, source, wanted) if restridable else source
                 if not emit.has_strides(fitting, wanted) or fitting.anchor >= draft.scope.position[node]:
                     return None
                 if alias.absolute and not same(fitting.layout.offset, wanted.offset):

@@ -7,6 +7,7 @@ records, for each visit, what its arguments are at that moment.
 from __future__ import annotations
 
 import collections
+import sys
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -33,7 +34,7 @@ from refunc.ir.sizes import known
 from refunc.ops import effects, functional_forms, view_rules
 from refunc.ops.resized_outs import resized_outs
 from refunc.ops.step_search import follow
-from refunc.ops.steps import Anywhere, Detach, Reinterpret, Select, Squeeze, Step, Verbatim
+from refunc.ops.steps import Anywhere, Detach, Reinterpret, Select, Step, Verbatim
 
 aten = torch.ops.aten
 
@@ -237,7 +238,7 @@ class _Planner:
         source = self._tensor(link.source)
         if link.same_object and node in self.writes:
             return source
-        inexact = source.alias.inexact
+        inexact = source.alias.inexact and not link.same_object
         steps = _for_any_shape(self.scope, node, index, source.alias.layout, link.steps) if inexact else link.steps
         alias = self._extended(source.alias, steps)
         alias.node, alias.index = node, index
@@ -350,10 +351,10 @@ def _for_any_shape(scope: Scope, node: Node, index: Slot, source: Layout, steps:
     if steps and isinstance(last := steps[-1], Select) and view_or_copy.stem_of(node) in ("real", "imag"):
         return (*steps[:-1], Select(-1, last.index))
     result = follow(scope, source, steps)
-    special = any(isinstance(step, Anywhere | Detach | Squeeze | Reinterpret) for step in steps)
-    return (
-        steps if special or not (steps and result and _torch.aten_op(node.target)) else (Verbatim(node, index, result),)
-    )
+    special = any(isinstance(step, Anywhere | Detach | Reinterpret) for step in steps)
+    op = _torch.aten_op(node.target)
+    whole = op is aten.alias.default or (op is aten.slice.Tensor and node.args[2:] == (0, sys.maxsize))
+    return steps if special or whole or not (result and op) else (Verbatim(node, index, result),)
 
 
 def is_literal(node: Node | None) -> bool:

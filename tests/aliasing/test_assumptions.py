@@ -161,6 +161,28 @@ def test_squeeze_of_a_dynamic_size(rows, view):
     assert_same_call(program, result.module(), (torch.randn(rows, 3),))
 
 
+def reads_beside_a_squeeze(x):
+    y = x * 1
+    y.unsqueeze(0).squeeze().add_(1)
+    return y[-1] * 1
+
+
+def writes_twice_below_a_squeeze(x):
+    squeezed = x.squeeze(0)
+    squeezed[:2].add_(1)
+    squeezed[1:].mul_(2)
+    return squeezed
+
+
+@pytest.mark.parametrize("program", [reads_beside_a_squeeze, writes_twice_below_a_squeeze])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_the_rank_after_a_squeeze_is_not_taken_from_the_example(program, rows):
+    result = lowered(program, torch.randn(2, 3, 4).permute(2, 1, 0), shapes=(ROWS,))
+    x = torch.randn(2, 3, rows).permute(2, 1, 0)
+    given, expected = x.clone(), x.clone()
+    torch.testing.assert_close((result.module()(given), given), (program(expected), expected))
+
+
 def test_view_of_a_slice_that_clamps_at_size_one():
     def program(x):
         y = x * 1

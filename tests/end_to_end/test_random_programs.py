@@ -109,7 +109,11 @@ def test_other_strides_give_the_values_of_the_graph_given_or_raise(program):
     exported = torch.export.export(module(lambda self, *inputs: program(*inputs)), program.inputs())
     result = refunc.functionalize(exported).module()
     try:
-        expected, actual = run(exported.module(), other), run(result, other)
+        expected = run(exported.module(), other)
+    except RuntimeError:
+        reject()  # The graph given does not take these strides.
+    try:
+        actual = run(result, other)
     except RuntimeError as error:
         assert "must have strides like" in str(error) or "view size is not compatible" in str(error)
     else:
