@@ -9,14 +9,14 @@ import torch
 from torch.fx import Node
 
 from refunc import _torch
-from refunc.aliasing import view_or_copy
+from refunc.aliasing import size_one, view_or_copy
 from refunc.aliasing.regions import Region, aliases_of
 from refunc.aliasing.storage import Storage
 from refunc.aliasing.view_or_copy import Obstacle
 from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope
-from refunc.ir.sizes import SYMBOLIC, Int, depends_on_data, may_be_one
+from refunc.ir.sizes import SYMBOLIC, Int
 from refunc.ops import effects, view_rules
 
 aten = torch.ops.aten
@@ -25,7 +25,6 @@ _FIXED_STRIDES = {
     "mm", "bmm", "addmm", "baddbmm", "linear", "embedding", "index_select", "contiguous", "softmax", "_softmax",
     "new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided",
 }  # fmt: skip
-_FIXED_RANK = {"view", "reshape", "_unsafe_view", "sym_size", "item", "new_empty", "new_zeros", "new_ones", "new_full"}
 _MOST_EXAMINED = 64  # In one region. Past that, asking whether each choice shows would cost more than the checks.
 
 
@@ -144,11 +143,8 @@ def _squeezed_sizes(scope: Scope, storages: Sequence[Storage]) -> Iterator[tuple
     ranked = {storage.owner for storage in written if storage.shaped_by_example}
     before = {storage.owner for storage in written if storage.stepped}
     for node in reversed(scope.position) if before else ():
-        if node in before and view_or_copy.stem_of(node) not in _FIXED_RANK:
+        if node in before and view_or_copy.stem_of(node) not in size_one.FIXED_RANK:
             before.update(node.all_input_nodes)
     for node in squeezes if written else ():
         if node in before or aliases_of(scope).locate(node).root in ranked:
-            parent = scope.layout(node.all_input_nodes[0])
-            dims = view_rules.squeezed_dims(parent, *scope.infos(node.args[1:]), **scope.infos(node.kwargs))
-            sizes = (n for dim in dims if isinstance(n := parent.size[dim], torch.SymInt))
-            yield from ((n, node) for n in sizes if may_be_one(n) and not depends_on_data(n))
+            yield from ((n, node) for n in size_one.deciding_sizes(scope, node))

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Sequence
 
+import sympy
 import torch
 from torch.fx import Node
 
 from refunc import _torch
-from refunc.aliasing import links, scan, stride_readers
+from refunc.aliasing import links, scan, size_one, stride_readers
 from refunc.aliasing.regions import aliases_of, inner_scopes
 from refunc.decompose.builder import Builder
+from refunc.decompose.fragments import Fragment
 from refunc.decompose.substitution import Replacement, Substitution
 from refunc.decompose.table import Operator, operator_of
 from refunc.errors import blaming
@@ -22,6 +24,8 @@ from refunc.ir.scope import Scope
 from refunc.ir.sizes import same
 from refunc.ir.value import Value
 from refunc.ops import effects
+
+_TAKE_A_SHAPE = (torch.ops.aten.view.default, torch.ops.aten.expand.default)
 
 
 def decompose(builder: Builder, scope: Scope, *, loose_outputs: bool = False) -> Renamed:
@@ -52,6 +56,7 @@ def _decomposed(builder: Builder, sweep: Substitution, node: Node, loose_outputs
     shares = bool(written) and _is_view(scope, node, op)
     if shares and not fragment.returns_views and _any_in(scope, aliases_of(scope).sources(node), written):
         return None  # A copy would miss the writes that are kept.
+    _rule_out_size_one(scope, node, fragment)
     result = sweep.inline(node, fragment, inputs)
     owners = {each.owner for each in leaves(inputs, Value)}
     borrowed = [each for each in leaves(result, Value) if each.owner in owners and isinstance(each.info, Layout)]
@@ -64,6 +69,15 @@ def _decomposed(builder: Builder, sweep: Substitution, node: Node, loose_outputs
         return None
     copies = {each: emit.copy(sweep.draft, each, each.layout.dense) for each in borrowed}
     return Replacement(mapped(lambda each: copies.get(each, each) if type(each) is Value else each, result))
+
+
+def _rule_out_size_one(scope: Scope, node: Node, fragment: Fragment) -> None:
+    """A fragment that spells out the traced shape of an argument does not hold where that has another."""
+    misshapen = size_one.misshapen(scope)
+    sizes = [n for each in node.all_input_nodes for n in misshapen.get(each, ())] if misshapen and node.users else []
+    spells_shape = sizes and any(each.target in _TAKE_A_SHAPE for each in fragment.scope.graph.nodes)
+    if spells_shape and not size_one.has_a_shape_of_its_own(scope, node):
+        scope.fakes.assumed.extend(sympy.Ne(n.node.expr, 1) for n in sizes)
 
 
 def _layout_matters(scope: Scope, node: Node, result: Info, loose_outputs: bool) -> bool:

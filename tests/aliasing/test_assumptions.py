@@ -183,6 +183,36 @@ def test_the_rank_after_a_squeeze_is_not_taken_from_the_example(program, rows):
     torch.testing.assert_close((result.module()(given), given), (program(expected), expected))
 
 
+@pytest.mark.parametrize("view", [lambda y: y[:2].squeeze(), lambda y: y.squeeze(0).squeeze()])
+def test_a_squeeze_of_a_view_that_is_shorter_at_size_one(view):
+    def program(x):
+        y = x.unsqueeze(1) * 1
+        seen = view(y)
+        y.add_(1)
+        return seen * 2
+
+    x = torch.randn(1, 3)
+    torch.testing.assert_close(lowered(program, torch.randn(4, 3), shapes=({0: Dim.AUTO},)).module()(x), program(x))
+
+
+@pytest.mark.parametrize("view", [lambda x: x[:2], torch.squeeze])
+def test_lowering_checks_a_size_whose_traced_shape_it_spells_out(view):
+    def spelled(x):
+        return torch.ones(3).expand_as(view(x)) * 2
+
+    def unspelled(x):
+        return torch.nn.functional.silu(view(x)).flatten()[:1]
+
+    def lower(program):
+        return refunc.run_decompositions(lowered(program, torch.randn(4, 3), shapes=({0: Dim.AUTO},))).module()
+
+    assert_same_call(spelled, lower(spelled), (torch.randn(5, 3),))
+    with pytest.raises(AssertionError, match="!= 1"):
+        lower(spelled)(torch.randn(1, 3))
+    if view is torch.squeeze:
+        assert_same_call(unspelled, lower(unspelled), (torch.randn(1, 3),))
+
+
 def test_view_of_a_slice_that_clamps_at_size_one():
     def program(x):
         y = x * 1
