@@ -33,7 +33,7 @@ class DecomposeSDPA(GraphPass):
         self._table = _ENTRIES | ({} if allow_unsafe_view else {aten._unsafe_view.default: aten.view.default})
 
     def call(self, graph: Subject) -> PassResult:
-        engine = Engine(Policy(self._table, Composites.OPENED, only=_is_replaceable))
+        engine = Engine(Policy(self._table, Composites.DECOMPOSED, only=_is_replaceable))
         return on_copy(graph, lambda space: engine.apply_table(space.with_values().scope()))
 
 

@@ -8,10 +8,10 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
+from refunc.calls import public
 from refunc.driver import bare_graph
 from refunc.driver.early_writes import warn_of_early_writes
 from refunc.driver.workspace import Workspace, uninterrupted, working
-from refunc.ir.commit import Renamed
 
 Subject = GraphModule | ExportedProgram
 
@@ -19,11 +19,12 @@ Subject = GraphModule | ExportedProgram
 class GraphPass(PassBase):
     """A pass that takes an ExportedProgram as well as a GraphModule. A bare `fx.Graph` is edited in place."""
 
+    @public
     def __call__(self, graph: Subject | Graph) -> PassResult:
         if isinstance(graph, Graph):
             edited, modified = self(bare_graph.module_for(graph))
             if modified:
-                uninterrupted(lambda: bare_graph.write_into(graph, edited))
+                uninterrupted(lambda: bare_graph.write_into(graph, edited, graph.owning_module))
             return pass_result(graph, modified)
         warn_of_early_writes(graph)
         return super().__call__(graph)  # type: ignore[arg-type, return-value]
@@ -34,9 +35,8 @@ def pass_result(graph: Subject | Graph, modified: bool) -> PassResult:
     return PassResult._make((graph, modified))
 
 
-def on_copy(graph: Subject, edit: Callable[[Workspace], Renamed]) -> PassResult:
-    """Run `edit` on a private copy."""
+def on_copy(graph: Subject, edit: Callable[[Workspace], bool]) -> PassResult:
+    """Run `edit` on a private copy. It returns whether it changed anything."""
     with working():
-        space = Workspace(graph)
-        renamed = edit(space)
-        return pass_result(graph, False) if renamed is None else pass_result(space.result(renamed=renamed), True)
+        space = Workspace(graph).with_markers()
+        return pass_result(space.result(), True) if edit(space) else pass_result(graph, False)

@@ -12,7 +12,6 @@ from refunc import _torch
 from refunc.aliasing import scan, stride_readers
 from refunc.aliasing.regions import aliases_of, inner_scopes
 from refunc.driver.workspace import Workspace
-from refunc.ir.commit import Renamed
 from refunc.ir.scope import Scope
 from refunc.ops import effects, subgraphs
 
@@ -38,24 +37,17 @@ class RemoveInferenceDropout(GraphPass):
         return on_copy(graph, _remove)
 
 
-def _remove(space: Workspace) -> Renamed:
-    renamed: dict[str, str] = {}
-    copies = False
-    for module in subgraphs.all_modules(space.module):
-        for node in list(module.graph.nodes):
-            if _returns_its_input(node):
-                _bypass(node, node.all_input_nodes[0], renamed)
-            else:
-                copies = copies or _is_dropout_copy(node)
-    if copies:
-        _remove_copies(space.with_values().scope(), renamed)
-    return renamed or None
+def _remove(space: Workspace) -> bool:
+    nodes = [node for module in subgraphs.all_modules(space.module) for node in module.graph.nodes]
+    inactive, has_copies = list(filter(_returns_its_input, nodes)), any(map(_is_dropout_copy, nodes))
+    for node in inactive:
+        _bypass(node, node.all_input_nodes[0])
+    return (has_copies and _remove_copies(space.with_values().scope())) or bool(inactive)
 
 
-def _bypass(node: Node, source: Node, renamed: dict[str, str]) -> None:
+def _bypass(node: Node, source: Node) -> None:
     node.replace_all_uses_with(source)
     node.graph.erase_node(node)
-    renamed.setdefault(node.name, source.name)
 
 
 def _is_inactive(node: Node, default_training: bool | None = None) -> bool:
@@ -97,10 +89,9 @@ def _came_from_dropout(node: Node) -> bool:
     )
 
 
-def _remove_copies(scope: Scope, renamed: dict[str, str]) -> None:
+def _remove_copies(scope: Scope) -> bool:
     found = scan.suspects(scope.module)
-    for inner in inner_scopes(scope):
-        _remove_copies(inner, renamed)
+    inside = [_remove_copies(inner) for inner in inner_scopes(scope)]
 
     def allocations(nodes: Iterable[Node]) -> set[Hashable]:
         return {allocation for node in nodes for allocation in aliases_of(scope).allocations(node)}
@@ -133,8 +124,9 @@ def _remove_copies(scope: Scope, renamed: dict[str, str]) -> None:
             removals.append(node)
     for node in removals:
         for each in [*node.users] if isinstance(scope.info(node), list | tuple) else []:
-            _bypass(each, node.all_input_nodes[0], renamed)
-        _bypass(node, node.all_input_nodes[0], renamed)
+            _bypass(each, node.all_input_nodes[0])
+        _bypass(node, node.all_input_nodes[0])
+    return bool(removals) or any(inside)
 
 
 def _strides_allow(scope: Scope, copy: Node, source: Node) -> bool:

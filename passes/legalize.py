@@ -20,13 +20,11 @@ from refunc.driver.workspace import module_of
 from refunc.errors import DecompositionError, op_name, source_line
 from refunc.ir.layout import Layout, described
 from refunc.ir.nested import leaves
-from refunc.ops import effects, subgraphs
-from refunc.ops.recorder import SIZE_QUERIES
+from refunc.ops import effects, subgraphs, traits
 from refunc.ops.selection import Selection, read_selection
+from refunc.ops.traits import Trait
 
 from .base import GraphPass, Subject, pass_result
-
-_ASSERTIONS = ("aten::_assert", "aten::_functional_assert", "aten::sym_constrain_range")
 
 
 class Legalize(GraphPass):
@@ -69,7 +67,7 @@ def _is_bookkeeping(node: Node) -> bool:
     if not node.op.startswith("call"):
         return True
     if op := _torch.aten_op(node.target):
-        return op.overloadpacket in SIZE_QUERIES or op.name().startswith(_ASSERTIONS)
+        return traits.has(op, Trait.SIZE_QUERY) or traits.has(op, Trait.ASSERTION)
     if node.target is operator.getitem:  # On a tensor it is indexing.
         return not isinstance(described(node.all_input_nodes[0].meta.get("val")), Layout)
     gives_no_tensor = not leaves(described(node.meta.get("val")), Layout) and ("val" in node.meta or not node.users)

@@ -13,9 +13,9 @@ from refunc import _torch
 from refunc.decompose.engine import Engine
 from refunc.decompose.policy import Composites, Policy
 from refunc.driver.workspace import Workspace
-from refunc.ir.commit import Renamed
 from refunc.ir.sizes import same_shape
 from refunc.ops import effects, subgraphs
+from refunc.ops.dead_code import eliminate_dead_code
 
 from .base import GraphPass, Subject, on_copy
 
@@ -36,25 +36,22 @@ def _plain(tensor: torch.Tensor, dim: int, dtype: torch.dtype | None = None) -> 
     return aten._softmax(tensor.to(dtype or tensor.dtype), dim, False)
 
 
-def _replace(space: Workspace) -> Renamed:
-    renamed = Engine(Policy({aten._safe_softmax.default: _plain}, Composites.OPENED)).apply_table(
+def _replace(space: Workspace) -> bool:
+    replaced = Engine(Policy({aten._safe_softmax.default: _plain}, Composites.DECOMPOSED)).apply_table(
         space.with_values().scope()
     )
     unguarded = [_remove_guards(module) for module in subgraphs.all_modules(space.module)]
-    return unguarded[0] | (renamed or {}) if any(unguarded) else renamed
+    return replaced or any(unguarded)
 
 
-def _remove_guards(module: GraphModule) -> dict[str, str]:
-    renamed = {}
-    for node in list(module.graph.nodes):
+def _remove_guards(module: GraphModule) -> bool:
+    spare: set[Node] = set()
+    for node in module.graph.nodes:
         if found := _match(node):
             softmax, guard = found
             node.replace_all_uses_with(softmax)
-            renamed[node.name] = softmax.name
-            for each in (node, *guard):
-                if not each.users:
-                    module.graph.erase_node(each)
-    return renamed
+            spare.update((node, *guard))
+    return eliminate_dead_code(module.graph, spare)
 
 
 def _call(node: object, *packets: object) -> dict[str, Any]:

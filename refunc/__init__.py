@@ -18,10 +18,13 @@ from refunc.errors import MismatchError, NotFunctionalError, RefuncError, Refunc
 from refunc.frontends.aot import aot_export_module
 from refunc.frontends.compile_backend import backend
 from refunc.frontends.export import export
+from refunc.frontends.patch import patch_torch
 from refunc.frontends.run_decompositions import run_decompositions
 from refunc.frontends.tracer_tables import functional_decompositions
 from refunc.tools.analysis import Analysis, analyze
+from refunc.version import VERSION
 
+__version__ = VERSION
 __all__ = [
     "Analysis",
     "MismatchError",
@@ -37,6 +40,7 @@ __all__ = [
     "functional_decompositions",
     "functionalize",
     "passes",
+    "patch_torch",
     "reinplace",
     "run_decompositions",
     "verify",

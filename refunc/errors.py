@@ -4,10 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import re
+import sys
+import traceback
+import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch.fx import Node
+
+NEWEST_TESTED_TORCH = "2.16"
 
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+), in (?P<function>.*)(?:\n {2,}(?!File ")(?P<code>\S.*))?')
 _LIBRARY_FILE = re.compile(r"(^|[/\\])torch[/\\]|^<eval_with_key>")
@@ -23,6 +29,14 @@ class InputError(RefuncError):
 
 class UnsupportedWriteError(RefuncError):
     """A write cannot be removed exactly, or what a call does is unknown."""
+
+
+class TorchFaultError(UnsupportedWriteError):
+    """refunc cannot take the graph, and torch is known to get it wrong."""
+
+
+class TorchVersionError(RefuncError, ImportError):
+    """The installed torch lacks something that this feature needs."""
 
 
 class DecompositionError(RefuncError):
@@ -109,3 +123,26 @@ def brief(error: BaseException) -> str:
     """The type and first line of someone else's exception."""
     lines = str(error).strip().splitlines()
     return type(error).__name__ + (f": {lines[0]}" if lines else "")
+
+
+def check_torch_version(error: BaseException | None) -> None:
+    """Raise `TorchVersionError` if this error, or a cause of it, is `refunc._torch` asking for a name that is gone."""
+    while error is not None:
+        if isinstance(error, TorchVersionError):
+            raise error
+        # torch's own `__getattr__`, and the import system, may stand between the question and the error.
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name != "__getattr__"]
+        asking = [name for frame in frames if not (name := frame.f_globals.get("__name__", "")).startswith("importlib")]
+        if isinstance(error, ImportError | AttributeError) and asking and asking[-1].startswith("refunc._torch"):
+            raise TorchVersionError(
+                f"torch {torch.__version__} lacks what refunc needs here ({error}). "
+                f"The newest torch that refunc is tested with is {NEWEST_TESTED_TORCH}: use that, or a newer refunc."
+            ) from error
+        error = error.__cause__
+
+
+def warn(message: str, category: type[RefuncWarning] = RefuncWarning) -> None:
+    """Warn at the first line outside refunc."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())]
+    own = next((depth for depth, name in enumerate(modules) if name.partition(".")[0] != "refunc"), 0)
+    warnings.warn(message, category, stacklevel=own + 1)

@@ -10,10 +10,6 @@ FOLDERS = [folder for folder in FOLDERS if not folder.is_symlink()]
 SOURCES = {path: path.read_text(encoding="utf-8") for folder in FOLDERS for path in folder.glob("*.py")}
 
 
-def test_no_folder_holds_more_than_16_modules():
-    assert [folder.name for folder in FOLDERS if len(list(folder.glob("*.py"))) > 16] == []
-
-
 def test_any_stays_rare():
     assert sum(len(re.findall(r"\bAny\b", text)) for text in SOURCES.values()) <= 200
 

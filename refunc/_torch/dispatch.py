@@ -7,7 +7,6 @@ import functools
 from collections.abc import Callable, Iterator
 
 import torch
-from torch._functorch import predispatch
 from torch.utils._python_dispatch import _disable_current_modes
 
 _Key = torch._C.DispatchKey
@@ -27,9 +26,6 @@ _AUTOCAST_KEYS = functools.reduce(
 
 _TRANSFORM_KEYS = torch._C.DispatchKeySet(_Key.FuncTorchDynamicLayerFrontMode).add(_Key.FuncTorchDynamicLayerBackMode)
 
-ENTER_INFERENCE_MODE = torch.autograd.grad_mode._enter_inference_mode
-
-EXIT_INFERENCE_MODE = torch.autograd.grad_mode._exit_inference_mode
 
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 
@@ -40,7 +36,7 @@ EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
 # The calls that enter (1) and leave (-1) a torch.func transform such as vmap.
 TRANSFORM_NESTING = {
     getattr(home, name): 1 if "increment" in name else -1
-    for home in (predispatch, torch._C._functorch)
+    for home in (getattr(torch._functorch, "predispatch", None), torch._C._functorch)
     for name in dir(home)
     if name.endswith("crement_nesting")
 }
@@ -122,3 +118,20 @@ def is_autocasting() -> bool:
 
 def _autocast_keys_off() -> torch._C.DispatchKeySet:
     return torch._C._dispatch_tls_local_exclude_set() & _AUTOCAST_KEYS
+
+
+def inference_mode_switches() -> tuple[Callable[..., object], Callable[..., object]]:
+    """The calls with which Dynamo's graphs enter and leave `inference_mode`."""
+    return torch.autograd.grad_mode._enter_inference_mode, torch.autograd.grad_mode._exit_inference_mode
+
+
+@contextlib.contextmanager
+def own_function_modes() -> Iterator[None]:
+    """Within `isolated`: the torch function modes that the body enters work, and the caller's stay hidden."""
+    hidden = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        with torch._C._EnableTorchFunction():  # type: ignore[attr-defined]
+            yield
+    finally:
+        for mode in reversed(hidden):
+            torch._C._push_on_torch_function_stack(mode)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._export.verifier import Verifier
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
@@ -19,17 +20,38 @@ map_nodes: Callable[[Any, Callable[[Node], Any]], Any] = map_arg
 
 def copy_graph(graph: Graph) -> Graph:
     """As deepcopy, which however renames a node called `input` and drops what Dynamo sets on nodes."""
-    twin = Graph(tracer_cls=graph._tracer_cls, tracer_extras=graph._tracer_extras)
-    twin._codegen = copy.deepcopy(graph._codegen)
+    copied = Graph(tracer_cls=graph._tracer_cls, tracer_extras=graph._tracer_extras)
+    copied._codegen = copy.deepcopy(graph._codegen)
     copies: dict[Node, Node] = {}
     for node in graph.nodes:
         args, kwargs = map_arg(node.args, copies.__getitem__), map_arg(node.kwargs, copies.__getitem__)
-        made = copies[node] = add_node(twin, node.name, node.op, node.target, args, kwargs, node.type)
+        made = copies[node] = add_node(copied, node.name, node.op, node.target, args, kwargs, node.type)
         made.meta.update(node.meta)
         if "custom" in node.meta:
             made.meta["custom"] = copy.copy(node.meta["custom"])
         vars(made).update(vars(node))
-    return twin
+    return copied
+
+
+def assimilate(graph: Graph, edited: Graph) -> None:
+    """Make `graph` what its edited copy has become. A node that was kept stays the same object."""
+    stale = {node.name: node for node in graph.nodes}
+    placed: dict[Node, Node] = {}
+    last = graph._root
+    for node in edited.nodes:
+        args, kwargs = map_arg(node._args, placed.__getitem__), map_arg(node._kwargs, placed.__getitem__)
+        kept = stale.get(node.name)
+        if kept is None or kept.op != node.op or (kept.target is not node.target and kept.target != node.target):
+            kept = add_node(graph, node.name, node.op, node.target, args, kwargs, node.type, before=last._next)
+        else:
+            del stale[node.name]
+            kept._update_args_kwargs(args, kwargs)
+            if last._next is not kept:
+                last._next._prepend(kept)
+        kept.meta = node.meta
+        last = placed[node] = kept
+    for node in reversed(stale.values()):
+        graph.erase_node(node)
 
 
 def add_node(
@@ -61,12 +83,12 @@ def unused_name(graph: Graph, target: Any) -> str:
 
 def module_around(module: GraphModule, graph: Graph) -> GraphModule:
     """A module like `module` around `graph`: it shares the weights, and is not compiled yet."""
-    twin = type(module).__new__(type(module))
-    type(twin).__name__ = type(module).__name__
+    copied = type(module).__new__(type(module))
+    type(copied).__name__ = type(module).__name__
     for name, value in vars(module).items():
-        vars(twin)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value
-    adopt_graph(twin, graph)
-    return twin
+        vars(copied)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value
+    adopt_graph(copied, graph)
+    return copied
 
 
 def adopt_graph(module: GraphModule, graph: Graph) -> None:
@@ -77,9 +99,9 @@ def adopt_graph(module: GraphModule, graph: Graph) -> None:
 
 def container_copy(module: torch.nn.Module) -> torch.nn.Module:
     """A copy of a plain module whose children can be replaced without touching the original."""
-    twin = copy.copy(module)
-    twin._modules = dict(module._modules)
-    return twin
+    copied = copy.copy(module)
+    copied._modules = dict(module._modules)
+    return copied
 
 
 def child_modules(module: torch.nn.Module) -> dict[str, Any]:
@@ -101,17 +123,22 @@ def carry_guards(source: ExportedProgram, result: ExportedProgram) -> None:
     result._guards_code = list(source._guards_code)
 
 
-def remove_tokens(program: ExportedProgram) -> dict[str, str]:
-    """Turn each `with_effects` into its plain call, whose place then keeps the order. Returns the new names."""
+def remove_tokens(program: ExportedProgram) -> None:
+    """Turn each `with_effects` into its plain call, whose place then keeps the order."""
     from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 
     tokens, output = len(program.graph_signature.output_tokens), program.graph.output_node()
-    renamed: dict[str, str] = {}
-    with program.graph_module._set_replace_hook(lambda old, new, user: renamed.setdefault(old.name, new)):
+    signatures = [entry.signature for entry in program.module_call_graph if entry.signature]
+    arguments = [each for signature in signatures for each in (*signature.inputs, *signature.outputs)]
+
+    def follow(old: Node, new: str, user: Node) -> None:
+        for each in arguments:
+            each.name = new if each.name == old.name else each.name
+
+    with program.graph_module._set_replace_hook(follow):
         _remove_effect_tokens(program)
     if "val" in output.meta:
         output.meta["val"] = output.meta["val"][tokens:]
-    return renamed
 
 
 def compile_lock() -> contextlib.AbstractContextManager[object]:
@@ -119,3 +146,16 @@ def compile_lock() -> contextlib.AbstractContextManager[object]:
     from torch._dynamo.convert_frame import compile_lock
 
     return compile_lock
+
+
+def training_verifier() -> type[Verifier]:
+    from torch._export.verifier import TrainingIRVerifier
+
+    return TrainingIRVerifier
+
+
+def aot_autograd_module() -> object:
+    """Where `aot_export_module` is looked up."""
+    from torch._functorch import aot_autograd
+
+    return aot_autograd

@@ -68,7 +68,7 @@ def written_by_triton_kernel(
     return _WRITTEN_BY_KERNEL[key]
 
 
-def opens_into_triton_kernels(op: OpOverload) -> bool:
+def is_triton_op(op: OpOverload) -> bool:
     """Whether it is a `triton_op`, which torch's functionalization can replace by the kernels that it launches."""
     from torch._library.simple_registry import singleton
     from torch._subclasses.functional_tensor import FunctionalTensorMode

@@ -7,8 +7,6 @@ from collections.abc import Mapping
 
 import torch
 from torch.fx import Graph, GraphModule
-from torch.fx._lazy_graph_module import _LazyGraphModule
-from torch.nn.utils._named_member_accessor import NamedMemberAccessor
 
 from .tensors import has_data
 
@@ -38,6 +36,8 @@ def buffer_names(module: torch.nn.Module) -> list[str]:
 
 def swap_in(module: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> None:
     """Put these tensors under their dotted names, past the checks and hooks of `setattr`."""
+    from torch.nn.utils._named_member_accessor import NamedMemberAccessor
+
     NamedMemberAccessor(module).set_tensors_dict(dict(tensors))
 
 
@@ -80,4 +80,6 @@ def is_numbered_constant(name: str) -> bool:
 
 def recompiles_its_children(module: torch.nn.Module) -> bool:
     """Dynamo's lazy modules do so only once they are called, which an interpreter never does."""
+    from torch.fx._lazy_graph_module import _LazyGraphModule
+
     return isinstance(module, GraphModule) and not isinstance(module, _LazyGraphModule)

@@ -10,12 +10,10 @@ from typing import TypeVar
 import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, disable_fake_tensor_cache
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, ShapeGuardPythonPrinter
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
-from torch.utils._sympy.interp import _run_sympy_handler
-from torch.utils._sympy.solve import try_solve
 from torch.utils._sympy.value_ranges import ValueRanges
 
 _Operand = TypeVar("_Operand")
@@ -92,6 +90,7 @@ def add_input_guards(program: ExportedProgram, shape_env: ShapeEnv, guards: Iter
 
 def _as_code(shape_env: ShapeEnv, guard: sympy.Basic) -> str | None:
     from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import ShapeGuardPythonPrinter
 
     sources = shape_env.var_to_sources
     for symbol in guard.free_symbols:
@@ -116,6 +115,8 @@ def size_of(shape_env: ShapeEnv, symbol: sympy.Symbol) -> torch.SymInt | int:
 
 def interpret(handlers: object, expr: sympy.Basic, operands: Sequence[_Operand]) -> _Operand | None:
     """One step of `sympy_interp`, so that the caller can share operands. None if no handler takes `expr`."""
+    from torch.utils._sympy.interp import _run_sympy_handler
+
     try:
         return _run_sympy_handler(handlers, list(operands), expr)
     except (KeyError, AttributeError):
@@ -123,6 +124,8 @@ def interpret(handlers: object, expr: sympy.Basic, operands: Sequence[_Operand])
 
 
 def solved(equation: sympy.Basic, symbol: sympy.Symbol) -> sympy.Expr | None:
+    from torch.utils._sympy.solve import try_solve
+
     solution = try_solve(equation, symbol, floordiv_inequality=False)
     return None if solution is None else solution[1]
 
@@ -144,6 +147,8 @@ def resize_storage(meta: torch.Tensor, size: int | torch.SymInt) -> None:
 @contextlib.contextmanager
 def symbolic_dispatch(mode: FakeTensorMode) -> Iterator[None]:
     """Kernels that take symbolic sizes. The mode's own cache is off: with symbols, an entry costs more than a run."""
+    from torch._subclasses.fake_tensor import disable_fake_tensor_cache
+
     with enable_python_dispatcher(), disable_fake_tensor_cache(mode):
         yield
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch._ops import OperatorBase, OpOverload
@@ -41,7 +41,7 @@ def is_stock_entry(op: OpOverload, entry: Callable[..., object]) -> bool:
 
 
 def composite_entry(op: OpOverload) -> Callable[..., object] | None:
-    """The kernel by which torch's tracers open a composite op."""
+    """The kernel by which torch's tracers decompose a composite op."""
     from torch._export.utils import _get_decomp_for_cia
 
     return _get_decomp_for_cia(op) if can_decompose(op) else None
@@ -77,11 +77,14 @@ def _core_table() -> dict[OperatorBase, Callable[..., object]]:
     return torch._decomp._core_aten_decompositions_post_autograd()
 
 
-def portable_kernels() -> AbstractContextManager[None]:
-    """As under export, composite ops do not choose a vendor's kernel, nor add the guards that such a choice takes."""
+@contextlib.contextmanager
+def entry_setting(*, exporting: bool) -> Iterator[None]:
+    """Composite ops neither choose a vendor's kernel nor add the guards for that. `is_exporting()` may be made true."""
+    from torch._export.utils import _compiling_state_context
     from torch.export._trace import _ignore_backend_decomps
 
-    return _ignore_backend_decomps()
+    with _ignore_backend_decomps(), _compiling_state_context() if exporting else contextlib.nullcontext():
+        yield
 
 
 def holds_entries(module: str) -> bool:

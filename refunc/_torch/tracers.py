@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, should_allow_numbers_as_tensors
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 if TYPE_CHECKING:  # Importing AOTAutograd takes seconds.
     from torch._functorch._aot_autograd.schemas import GraphSignature as GraphSignature
@@ -19,6 +20,7 @@ if TYPE_CHECKING:  # Importing AOTAutograd takes seconds.
 Boxed = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 
 COPIES_FOR_INACTIVE_DROPOUT = torch.__version__ < "2.14"
+STOCK_RUN_DECOMPOSITIONS = torch.export.ExportedProgram.run_decompositions  # `patch_torch` replaces the attribute.
 GET_DATA = vars(torch._C.TensorBase)["data"].__get__
 SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 
@@ -50,6 +52,8 @@ def is_for_dynamo(error: Exception) -> bool:
 
 def runs_on_real_tensors(op: OpOverload) -> bool:
     """Whether fake mode really runs the op when it is given no fake tensor."""
+    from torch._subclasses.fake_tensor import should_allow_numbers_as_tensors
+
     return should_allow_numbers_as_tensors(op)
 
 
@@ -88,6 +92,8 @@ def inner_tensors(value: object) -> list[object]:
 
 def with_inner_tensors(tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
     """`change` applied to a plain tensor, or to each one inside a wrapper subclass."""
+    from torch.utils._python_dispatch import transform_subclass
+
     if not is_traceable_wrapper_subclass(tensor):
         return change(tensor)
     return transform_subclass(
@@ -110,7 +116,9 @@ def tracing_before_dispatch() -> bool:
     return bool(torch._ops._len_torch_dispatch_stack_pre_dispatch())
 
 
+@functools.cache
 def stock_aot_export_module() -> Callable[..., tuple[Any, GraphSignature]]:
+    """torch's own, also while `patch_torch` has replaced it."""
     from torch._functorch.aot_autograd import aot_export_module
 
     return aot_export_module

@@ -17,14 +17,10 @@ from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope
 from refunc.ir.sizes import SYMBOLIC, Int
-from refunc.ops import effects, view_rules
+from refunc.ops import effects, traits
+from refunc.ops.traits import Trait
 
 aten = torch.ops.aten
-# The strides of their results do not depend on those of their arguments.
-_FIXED_STRIDES = {
-    "mm", "bmm", "addmm", "baddbmm", "linear", "embedding", "index_select", "contiguous", "softmax", "_softmax",
-    "new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided",
-}  # fmt: skip
 _MOST_EXAMINED = 64  # In one region. Past that, asking whether each choice shows would cost more than the checks.
 
 
@@ -62,7 +58,7 @@ def of_regions(scope: Scope, regions: Sequence[Region], storages: Sequence[Stora
             found.offsets[storage.owner] = offset
         if len(storage.roots) > 1:
             _note_shared_inputs(scope, storage, found)
-    found.not_one.extend(_squeezed_sizes(scope, storages))
+    found.not_one.extend(size_one.squeezed_before_writes(scope, storages))
     return found
 
 
@@ -90,7 +86,7 @@ def following_inputs(scope: Scope) -> Set[Node]:
 
 def _stride_sources(node: Node) -> Sequence[Node]:
     formats = leaves((node.args, node.kwargs), torch.memory_format)
-    if view_or_copy.stem_of(node) in _FIXED_STRIDES or set(formats) - {torch.preserve_format}:
+    if traits.has(node, Trait.FIXED_STRIDES) or set(formats) - {torch.preserve_format}:
         return ()
     op = _torch.aten_op(node.target)
     if op is not None and effects.signature(op).writes_first:
@@ -113,7 +109,7 @@ def inputs_behind(scope: Scope, nodes: Iterable[Node]) -> Iterator[tuple[Node, N
     seen: set[Node] = set()
     for start in nodes:
         root = aliases_of(scope).locate(start).root
-        if root.op == "placeholder" and root in scope.inputs:  # Even one dimension may have gaps.
+        if root.op == "placeholder" and root in scope.inputs:  # Even one dimension may be non-dense.
             yield root, start
         pending = [start]
         while pending:
@@ -134,17 +130,3 @@ def _note_shared_inputs(scope: Scope, storage: Storage, found: Assumptions) -> N
                 found.strides[root.node] = root.layout
                 if root is not first and root.layout.dtype == first.layout.dtype:
                     found.distances.append((storage.owner, root.node, root.layout.offset - first.layout.offset))
-
-
-def _squeezed_sizes(scope: Scope, storages: Sequence[Storage]) -> Iterator[tuple[torch.SymInt, Node]]:
-    """A `squeeze` of a dynamic size changes the rank of what follows it, and most steps are made for one rank."""
-    squeezes = [node for op in view_rules.SQUEEZES for node in scope.graph.find_nodes(op="call_function", target=op)]
-    written = [storage for storage in storages if storage.writes] if squeezes else []
-    ranked = {storage.owner for storage in written if storage.shaped_by_example}
-    before = {storage.owner for storage in written if storage.stepped}
-    for node in reversed(scope.position) if before else ():
-        if node in before and view_or_copy.stem_of(node) not in size_one.FIXED_RANK:
-            before.update(node.all_input_nodes)
-    for node in squeezes if written else ():
-        if node in before or aliases_of(scope).locate(node).root in ranked:
-            yield from ((n, node) for n in size_one.deciding_sizes(scope, node))

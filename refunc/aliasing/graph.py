@@ -12,16 +12,18 @@ The graph grows outward from the nodes asked about, so its size does not depend 
 from __future__ import annotations
 
 import collections
+import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import networkx as nx
 from torch.fx import Node
 
-from refunc.aliasing.links import NOTHING_SHARED, Link, Sharing, Sibling, Slot, Unknown, View, picked
+from refunc.aliasing.links import NOTHING_SHARED, Link, Sharing, Sibling, Slot, Unknown, picked
+from refunc.aliasing.views import View
 from refunc.ir.layout import Info, Layout
 from refunc.ir.scope import Placement, Scope
 from refunc.ops import effects
@@ -46,32 +48,15 @@ class Location:
         return Placement(self.allocation, reached or fallback)
 
 
-Edges: TypeAlias = Mapping[Node, Mapping[str, Any]]  # By the node at the other end.
-_NO_EDGES: Edges = {}
-
-
-class _Graph(nx.DiGraph):
-    """Gives a vertex's edges without the views that networkx wraps them in, which cost more than the look-up."""
-
-    _pred: Mapping[Node, Edges]
-    _succ: Mapping[Node, Edges]
-
-    def edges_into(self, node: Node) -> Edges:
-        return self._pred.get(node, _NO_EDGES)
-
-    def edges_from(self, node: Node) -> Edges:
-        return self._succ[node]
-
-
 class AliasGraph:
     """Get one with `aliases_of`. `describe` tells what one call does."""
 
     def __init__(self, scope: Scope, describe: Callable[[AliasGraph, Node], Sharing]) -> None:
         self.scope, self.describe = scope, describe
-        self.graph = _Graph()
+        self.graph: nx.DiGraph[Node] = nx.DiGraph()
         self._siblings: dict[Node, dict[Slot, Link]] = {}  # Results that share only with each other.
         self._described: set[Node] = set()
-        self._explored: set[Node] = set()
+        self._components: dict[Node, set[Node]] = {}
         self._allocations: dict[Node, frozenset[Hashable]] = {}
 
     def sources(self, node: Node) -> list[Node]:
@@ -125,38 +110,33 @@ class AliasGraph:
 
     def users(self, node: Node) -> Iterator[Node]:
         """The users of the node, and of everything that may be a view of it."""
-        pending, seen = [node], {node}
-        for each in pending:
-            self._explore(each)
-            for user, edge in list(self.graph.edges_from(each).items()):
-                if edge["kind"] != "shares":
-                    yield user
-                if "links" in edge and user not in seen:
-                    seen.add(user)
-                    pending.append(user)
+
+        def views(source: Node) -> Iterator[Node]:
+            return (user for user, edge in self.graph.succ[source].items() if "links" in edge)
+
+        self.component(node)
+        below = (view for _, view in nx.generic_bfs_edges(self.graph, node, views))
+        return (user for each in itertools.chain([node], below) for user in each.users)
 
     def escapes(self, node: Node) -> bool:
         """Whether the node, or a view of it, is an output or the argument of a write."""
         return any(user.op == "output" or effects.kind_of(user) is Kind.WRITER for user in self.users(node))
 
     def components(self, nodes: Iterable[Node]) -> list[set[Node]]:
-        """The sets of nodes that share storage with these, or write to it. Their readers join the graph too."""
-        found: list[set[Node]] = []
-        seen: set[Node] = set()
-        for start in nodes:
-            if start in seen:
-                continue
-            seen.add(start)
-            component = [start]
-            for node in component:  # The graph grows on the way, so networkx cannot do this search.
+        return list({id(each): each for each in map(self.component, nodes)}.values())
+
+    def component(self, start: Node) -> set[Node]:
+        """The nodes that share storage with this one, or write to it. They and their readers join the graph."""
+        if start not in self._components:
+            found, pending = {start}, [start]
+            for node in pending:  # This is what makes the graph grow, so no search of networkx's can do it.
                 self._explore(node)
-                for edges in (self.graph.edges_into(node), self.graph.edges_from(node)):
-                    for other in edges:
-                        if other not in seen and edges[other]["kind"] != "read":
-                            seen.add(other)
-                            component.append(other)
-            found.append(set(component))
-        return found
+                for other, edge in itertools.chain(self.graph.pred[node].items(), self.graph.succ[node].items()):
+                    if edge["kind"] != "read" and other not in found:
+                        found.add(other)
+                        pending.append(other)
+            self._components.update(dict.fromkeys(found, found))
+        return self._components[start]
 
     def _result(self, node: Node) -> tuple[Node, Slot]:
         results, index = picked(self.scope, node) or (node, None)
@@ -165,7 +145,7 @@ class AliasGraph:
     def _edges_into(self, node: Node) -> Iterable[tuple[Node, Mapping[str, Any]]]:
         if node not in self._described:
             self._describe(node)
-        return self.graph.edges_into(node).items()
+        return self.graph.pred[node].items() if node in self.graph else ()
 
     def _describe(self, node: Node) -> None:
         """Add the edges by which the node shares with its arguments, or writes to them."""
@@ -189,15 +169,12 @@ class AliasGraph:
 
     def _explore(self, node: Node) -> None:
         """Add every edge of the node."""
-        if node in self._explored:
-            return
-        self._explored.add(node)
         for each in (node, *node.users):
             if each not in self._described:
                 self._describe(each)
         if node not in self.graph:
             self.graph.add_node(node)
-        known = self.graph.edges_from(node)
+        known = self.graph.succ[node]
         for user in node.users:
             if user not in known:
                 self.graph.add_edge(node, user, kind="read")

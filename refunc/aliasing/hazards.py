@@ -3,31 +3,23 @@
 from __future__ import annotations
 
 import collections
-import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from refunc._torch import OpOverload, OpOverloadPacket, overloads
+from refunc._torch import OpOverload
 from refunc.aliasing.storage import Alias
 from refunc.errors import Unsupported, op_name
 from refunc.ir import overlap
 from refunc.ir.emit import expanded
 from refunc.ir.lattice import Answer
 from refunc.ir.sizes import depends_on_data, example, known
-from refunc.ops import custom_ops, effects, functional_forms
+from refunc.ops import custom_ops, effects, functional_forms, traits
 from refunc.ops.steps import Permute, Select, Slice
+from refunc.ops.traits import Trait
 
 aten = torch.ops.aten
-# With scalar arguments, doing these twice to an element is the same as doing them once.
-_IDEMPOTENT = {aten.fill_, aten.zero_, aten.relu_, aten.abs_, aten.clamp_, aten.clamp_min_, aten.clamp_max_}
-_IDEMPOTENT |= {aten.hardtanh_, aten.floor_, aten.ceil_, aten.round_, aten.trunc_, aten.sign_, aten.copy_}
-# Besides those tagged pointwise: each element written depends only on the same element of the operands.
-_ELEMENTWISE = {aten.copy_, torch.ops.prims.copy_to, aten.masked_fill_, aten.where, aten.bernoulli_, aten.bernoulli}
-# Their kernels allow `out` to be the first argument itself.
-_SAFE_IN_PLACE = {aten.cumsum, aten.cumprod, aten.tril, aten.triu, aten.sort, aten._softmax, aten._log_softmax}
-_SAFE_IN_PLACE |= {aten.softmax, aten.log_softmax, aten.linalg_cholesky_ex, aten.linalg_inv_ex}
 
 
 class Use(NamedTuple):
@@ -54,7 +46,7 @@ class Verdict(NamedTuple):
 
 def check(op: OpOverload, uses: Sequence[Use], one_value: bool) -> Verdict:
     """Refuse a write that is undefined. `one_value` says that every operand but the target is a single number."""
-    idempotent = one_value and op.overloadpacket in _IDEMPOTENT
+    idempotent = one_value and traits.has(op, Trait.IDEMPOTENT)
     by_storage = collections.defaultdict(list)
     in_turn, doubts = False, []
     for use in uses:
@@ -135,19 +127,12 @@ def _is_batchable(alias: Alias) -> bool:
     return step is None or isinstance(step, Select | Permute)
 
 
-@functools.cache
-def _is_pointwise(op: OpOverload) -> bool:
-    stem = getattr(aten, op.overloadpacket.__name__.removesuffix("_"), None)
-    related = [op, *overloads(stem)] if isinstance(stem, OpOverloadPacket) else [op]
-    return any(torch.Tag.pointwise in each.tags for each in related)
-
-
 def _is_foreach(op: OpOverload) -> bool:
-    return op.overloadpacket.__name__.startswith("_foreach_")
+    return op.name().startswith("aten::_foreach_")
 
 
 def _is_elementwise(op: OpOverload) -> bool:
-    return op.overloadpacket in _ELEMENTWISE or _is_foreach(op) or _is_pointwise(op)
+    return traits.is_elementwise(op) or _is_foreach(op)
 
 
 def _conflict(op: OpOverload, target: Use, operand: Use) -> Answer:
@@ -166,7 +151,7 @@ def _conflict(op: OpOverload, target: Use, operand: Use) -> Answer:
     # An op that has an in-place form may as well be given its first argument as `out`.
     has_in_place = op.namespace == "aten" and hasattr(aten, f"{packet.__name__}_")
     first = operand.argument == effects.signature(op).names[0]
-    if first and (has_in_place or packet in _SAFE_IN_PLACE) and written.same_elements(read):
+    if first and (has_in_place or traits.has(op, Trait.OUT_MAY_BE_SELF)) and written.same_elements(read):
         return Answer.NO
     return overlap.overlap(written, read)
 

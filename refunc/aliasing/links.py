@@ -18,6 +18,7 @@ from torch.fx import Node
 
 from refunc import _torch
 from refunc._torch import OpOverload
+from refunc.aliasing.views import View
 from refunc.errors import FakeRunError, Unsupported
 from refunc.ir.fakes import share_storage
 from refunc.ir.layout import Info, Layout
@@ -30,13 +31,6 @@ from refunc.ops.higher_order.rules import rule_for
 from refunc.ops.steps import Anywhere, Step
 
 aten = torch.ops.aten
-
-
-@dataclass(frozen=True)
-class View:
-    source: Node
-    steps: tuple[Step, ...] = ()
-    same_object: bool = False  # Eager returns the argument itself, so `t_` on one changes both.
 
 
 @dataclass(frozen=True)

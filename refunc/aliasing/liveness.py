@@ -19,16 +19,17 @@ from torch.fx import Node
 from refunc import _torch
 from refunc.aliasing import assumptions, view_or_copy
 from refunc.aliasing.graph import AliasGraph
-from refunc.aliasing.links import Sibling, Slot, View, picked
-from refunc.aliasing.stride_readers import SHAPE_READERS, STORAGE_READERS, packet_of
+from refunc.aliasing.links import Sibling, Slot, picked
+from refunc.aliasing.views import View, ViewTree
 from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves
 from refunc.ir.overlap import may_overlap, may_overlap_itself
 from refunc.ir.sizes import known
-from refunc.ops import effects
+from refunc.ops import effects, traits
 from refunc.ops.effects import Kind
 from refunc.ops.step_search import steps_between
 from refunc.ops.steps import Anywhere, Bounds, Detach, Step
+from refunc.ops.traits import Trait
 
 
 class Use(NamedTuple):
@@ -44,12 +45,9 @@ class Read(NamedTuple):
 
 
 @dataclass(eq=False)
-class Place:
-    """Some elements of one allocation. They lie within those of the parent."""
+class Place(ViewTree["Place", Layout | None]):
+    """Some elements of one allocation, within those of the parent. The top has no layout, and stands for any."""
 
-    layout: Layout | None  # None at the top of the tree, which stands for any elements.
-    parent: Place | None = None
-    step: Step | None = None
     node: Node | None = None  # For a child of the top, the input or result that lies there.
     _children: dict[Hashable, Place] = field(default_factory=dict)
     _ranges: dict[int, list[tuple[int, Place]]] = field(default_factory=dict)  # By dimension, in order of start.
@@ -58,27 +56,14 @@ class Place:
     _reads: list[Read] = field(default_factory=list)
     _until: int = -1  # The last read here or below.
 
-    def path(self) -> list[Place]:
-        """This place, then each one above it."""
-        places = [self]
-        while places[-1].parent is not None:
-            places.append(places[-1].parent)
-        return places
-
     @property
     def top(self) -> Place:
         return self.path()[-1]
 
-    def route(self) -> tuple[Node, tuple[Step, ...]] | None:
-        """The tensor that owns the allocation, and the views that lead from it to here."""
-        path = self.path()[-2::-1]
-        return (path[0].node, tuple(each.step for each in path if each.step)) if path and path[0].node else None
-
-    @cached_property
-    def is_inexact(self) -> bool:
-        """Whether its shape is another when a dynamic size is 1, so that a view of it may lie elsewhere then."""
-        above = self.parent.layout if self.parent else None
-        return self.step is not None and above is not None and self.step.changes_at_size_one(above)
+    def route(self) -> View | None:
+        """This place, as a view of the tensor that owns the allocation."""
+        owner = self.path()[-2].node if self.parent else None
+        return None if owner is None else View(owner, self.steps())
 
     def is_same(self, other: Place) -> bool:
         """Two inputs that share storage in the example need not do so in a call, so they never count."""
@@ -173,7 +158,7 @@ class Liveness:
             if (source := place.layout) is None or isinstance(step, Detach):
                 continue
             layout = step.layout(self.scope, source)
-            if layout is None or place.is_inexact:
+            if layout is None or place.inexact:
                 place = place.top
             elif isinstance(step, Anywhere):
                 sure = source.static or known(source.numel > 0)  # See `Step.overshoot`.
@@ -285,7 +270,7 @@ class Liveness:
 
     def reads_data(self, user: Node) -> bool:
         """Whether a call looks at the elements of its arguments, which a view does not."""
-        if picked(self.scope, user) or packet_of(user) in SHAPE_READERS:
+        if picked(self.scope, user) or traits.has(user, Trait.READS_SHAPE_ONLY):
             return False
         if _torch.aten_op(user.target) is None or effects.kind_of(user) is not Kind.PURE:
             return True
@@ -294,7 +279,7 @@ class Liveness:
 
     def place_used(self, use: Use, top: Place) -> Place:
         """The elements of this allocation that a use may touch."""
-        if packet_of(use.user) in STORAGE_READERS and not self.aliases.sources(use.user):
+        if traits.has(use.user, Trait.READS_STORAGE) and not self.aliases.sources(use.user):
             return top
         if not self.is_tensor(use.tensor):
             return top

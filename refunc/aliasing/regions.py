@@ -46,7 +46,7 @@ def find_regions(scope: Scope, writes: Sequence[Node]) -> list[Region]:
     found = []
     for component in aliases.components(writes):
         nodes = sorted(component, key=position)
-        readers = {user for node in nodes for user in aliases.graph.edges_from(node)} - component
+        readers = {user for node in nodes for user in aliases.graph.successors(node)} - component
         found.append(
             Region(tuple(nodes), tuple(filter(writing.__contains__, nodes)), tuple(sorted(readers, key=position)))
         )

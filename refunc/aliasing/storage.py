@@ -2,37 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import networkx as nx
 import torch
 from torch.fx import Node
 
+from refunc.aliasing.views import ViewTree
 from refunc.errors import Unsupported
 from refunc.ir import overlap
 from refunc.ir.lattice import Answer
 from refunc.ir.layout import Layout
 from refunc.ir.scope import Scope, is_input
 from refunc.ir.sizes import Int, example, known
+from refunc.ops import traits
 from refunc.ops.step_search import box, box_as_in_example, steps_between
 from refunc.ops.steps import Anywhere, Detach, Permute, Reinterpret, Reshape, Select, Slice, Squeeze, Step, Verbatim
+from refunc.ops.traits import Trait
 
 aten = torch.ops.aten
 
 _PLAIN = (Select, Slice, Permute, Reshape)
 _MOST_PLAIN_STEPS = 8
-_ALLOCATE_GAPS = (aten.empty_strided.default, aten.new_empty_strided.default)
 
 
-@dataclass(eq=False, slots=True)
-class Alias:
+@dataclass(eq=False)
+class Alias(ViewTree["Alias", Layout]):
     """One way of seeing a storage: its base, or a step from another alias."""
 
-    storage: Storage
-    layout: Layout
-    parent: Alias | None = None
-    step: Step | None = None  # None where it shows just what its parent shows.
+    storage: Storage = field(kw_only=True)
     # The node that computes it: a view of `source` that can be rewired, or a root.
     node: Node | None = None
     index: int | None = None  # Which of that node's results,
@@ -40,7 +39,6 @@ class Alias:
     source: Alias | None = None
     depth: int = 0  # How many plain steps in a row lead to it.
     absolute: bool = False  # That node counts from the start of the storage.
-    inexact: bool = False  # At size 1 it has another shape than its layout says, as after a `Squeeze`.
     repeats: bool = False  # The path holds a step that cannot be undone exactly.
     detached: Alias | None = None  # The last detach on the path.
 
@@ -49,17 +47,6 @@ class Alias:
         """The parent, for any alias but the base."""
         assert self.parent is not None
         return self.parent
-
-    def path(self) -> Iterator[Alias]:
-        """This alias, then each one above it."""
-        alias: Alias | None = self
-        while alias is not None:
-            yield alias
-            alias = alias.parent
-
-    def steps(self) -> list[Step]:
-        """From the base down, without those that only cut off gradients."""
-        return [each.step for each in self.path() if each.step and type(each.step) is not Detach][::-1]
 
 
 @dataclass(eq=False)
@@ -122,7 +109,7 @@ class Storages:
     def _storage(self, roots: Sequence[Root]) -> Storage:
         storage = Storage(external=is_input(roots[0][0]))
         self.all.append(storage)
-        storage.roots = [Alias(storage, layout, node=node, index=index) for node, index, layout in roots]
+        storage.roots = [Alias(layout, storage=storage, node=node, index=index) for node, index, layout in roots]
         storage.base = largest = storage.roots[0]
         if len(roots) > 1:
             storage.base = largest = max(storage.roots, key=_example_bytes)
@@ -147,7 +134,7 @@ class Storages:
             if isinstance(step, Anywhere):
                 _check_reach(alias.storage, layout, growing)
                 alias = self.place(alias.storage, layout, alias.detached)
-                alias = Alias(alias.storage, layout, alias, detached=alias.detached, absolute=True)
+                alias = Alias(layout, alias, storage=alias.storage, detached=alias.detached, absolute=True)
                 alias.repeats, alias.storage.by_address = overlap.may_overlap_itself(layout), True
                 alias.storage.by_offset |= not step.relative
                 continue
@@ -192,7 +179,7 @@ class Storages:
     def _put_flat_base_under(self, storage: Storage, layout: Layout) -> None:
         old, first = storage.base, storage.roots[0].layout
         length = _length_of([old.layout, *(root.layout for root in storage.roots), layout], first.dtype)
-        storage.base = Alias(storage, first.fresh([length]))
+        storage.base = Alias(first.fresh([length]), storage=storage)
         old.parent = self._follow(storage.base, self._steps_from_flat(storage.base, old.layout))
 
     def _steps_from_flat(self, flat: Alias, layout: Layout) -> list[Step]:
@@ -203,8 +190,7 @@ class Storages:
 
 
 def _stepped(parent: Alias, step: Step | None, layout: Layout) -> Alias:
-    alias = Alias(parent.storage, layout, parent, step, repeats=parent.repeats, detached=parent.detached)
-    alias.inexact = parent.inexact or (step is not None and step.changes_at_size_one(parent.layout))
+    alias = Alias(layout, parent, step, storage=parent.storage, repeats=parent.repeats, detached=parent.detached)
     if step is None:
         alias.depth = parent.depth
     elif type(step) is Detach:
@@ -231,7 +217,7 @@ def _as_in_eager(alias: Alias) -> Layout:
 
 
 def _check_reach(storage: Storage, layout: Layout, growing: bool) -> None:
-    uninitialized = not storage.external and (growing or storage.owner.target in _ALLOCATE_GAPS)
+    uninitialized = not storage.external and (growing or traits.has(storage.owner, Trait.ALLOCATES_NON_DENSE))
     if not uninitialized and overlap.within(layout, [root.layout for root in storage.roots]) is Answer.NO:
         raise Unsupported(
             f"It reaches storage outside `{storage.owner}`, which the graph cannot see as a tensor. "

@@ -47,7 +47,7 @@ def _value(scope: Scope, node: Node) -> object:
 
 
 def _is_plainly_sharded(scope: Scope, region: Region) -> bool:
-    """A pointwise write to a whole DTensor does what its twin does, if all its operands are spread alike."""
+    """A pointwise write to a whole DTensor does what its variant does, if all its operands are spread alike."""
     tensors = [_value(scope, each) for write in region.writes for each in (write, *write.all_input_nodes)]
     shardings = {_torch.sharding_of(each) for each in tensors if torch.is_tensor(each)}
     ops = [_torch.aten_op(write.target) for write in region.writes]

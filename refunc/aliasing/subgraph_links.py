@@ -15,7 +15,8 @@ from torch.fx.node import Argument
 from refunc import _torch
 from refunc.aliasing import scan
 from refunc.aliasing.graph import AliasGraph, Location
-from refunc.aliasing.links import Link, Sharing, Sibling, Unknown, View, by_slot, picked
+from refunc.aliasing.links import Link, Sharing, Sibling, Unknown, by_slot, picked
+from refunc.aliasing.views import View
 from refunc.errors import refusal
 from refunc.ir import overlap
 from refunc.ir.layout import Layout

@@ -16,28 +16,21 @@ from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope, is_input
 from refunc.ir.sizes import Int, example, expression, known, may_be_one, same
-from refunc.ops import effects
-
-# By name, so that methods count too. Each returns a view or a copy, as its argument's strides allow.
-_RESHAPES = {"reshape", "reshape_as", "flatten"}
-_VIEW_OR_COPY = {*_RESHAPES, "ravel", "contiguous"}
-
-
-def stem_of(node: Node) -> str:
-    """The name of the op or method, without its overload."""
-    return effects.called_name(node).partition(".")[0] if node.op in ("call_function", "call_method") else ""
+from refunc.ops import traits
+from refunc.ops.traits import Trait
 
 
 def chooses(node: Node) -> bool:
-    name = stem_of(node)
-    return name in _VIEW_OR_COPY or (name == "to" and bool(leaves((node.args, node.kwargs), torch.memory_format)))
+    formats = traits.has(node, Trait.SETS_MEMORY_FORMAT) and leaves((node.args, node.kwargs), torch.memory_format)
+    return traits.has(node, Trait.VIEW_OR_COPY) or bool(formats)
 
 
 def choices_in(scope: Scope) -> Set[Node]:
     """Every node that `chooses`, asking about each target once."""
     if choices_in not in scope.cache:
         samples = {id(node.target): node for node in scope.position if node.op.startswith("call")}
-        targets = {key for key, node in samples.items() if stem_of(node) in (*_VIEW_OR_COPY, "to")}
+        kinds = Trait.VIEW_OR_COPY, Trait.SETS_MEMORY_FORMAT
+        targets = {key for key, node in samples.items() if any(traits.has(node, each) for each in kinds)}
         scope.cache[choices_in] = (
             {n for n in scope.position if id(n.target) in targets and chooses(n)} if targets else set()
         )
@@ -83,9 +76,10 @@ def obstacles_to_a_view(scope: Scope, node: Node) -> Sequence[Obstacle] | None:
         or (source.dtype, source.device) != (result.dtype, result.device)
     ):
         return None
-    key = obstacles_to_a_view, source, result, stem_of(node)
+    formats = traits.has(node, Trait.SETS_MEMORY_FORMAT)
+    key = obstacles_to_a_view, source, result, formats
     if key not in scope.cache:
-        found = _misfits(source, result) if stem_of(node) in ("contiguous", "to") else _breaks(source, result)
+        found = _misfits(source, result) if formats else _breaks(source, result)
         possible = (each for each in found if not any(same(n, 0) for n in each))
         left = [[n for n in each if not known(n != 0)] for each in possible]
         scope.cache[key] = left if all(left) else None
@@ -96,7 +90,7 @@ def strided_at_size_one(scope: Scope) -> Mapping[Node, Sequence[Obstacle]]:
     """Each `reshape` that copies as traced, but is at size 1 a view that is not contiguous."""
     if strided_at_size_one not in scope.cache:
         choices = choices_in(scope) if scope.fakes.has_symbols else ()
-        found = {node: obstacles_to_a_view(scope, node) for node in choices if stem_of(node) in _RESHAPES}
+        found = {node: obstacles_to_a_view(scope, node) for node in choices if traits.has(node, Trait.RESHAPES)}
         scope.cache[strided_at_size_one] = {
             node: obstacles
             for node, obstacles in found.items()

@@ -17,24 +17,22 @@ from refunc.decompose.substitution import Replacement, Substitution
 from refunc.decompose.table import Operator, operator_of
 from refunc.errors import blaming
 from refunc.ir import emit
-from refunc.ir.commit import Renamed
 from refunc.ir.layout import Info, Layout
 from refunc.ir.nested import leaves, mapped
 from refunc.ir.scope import Scope
 from refunc.ir.sizes import same
 from refunc.ir.value import Value
-from refunc.ops import effects
+from refunc.ops import effects, traits
+from refunc.ops.traits import Trait
 
-_TAKE_A_SHAPE = (torch.ops.aten.view.default, torch.ops.aten.expand.default)
 
-
-def decompose(builder: Builder, scope: Scope, *, loose_outputs: bool = False) -> Renamed:
+def decompose(builder: Builder, scope: Scope, *, loose_outputs: bool = False) -> bool:
     """With `loose_outputs`, the graph's outputs may take whatever strides the entries give."""
     if not builder.policy.decomposes:
-        return None
+        return False
     inside = [decompose(builder, inner) for inner in inner_scopes(scope)]
     sweep = Substitution(scope)
-    return sweep.run(lambda node: _decomposed(builder, sweep, node, loose_outputs), inside)
+    return sweep.run(lambda node: _decomposed(builder, sweep, node, loose_outputs)) or any(inside)
 
 
 def _decomposed(builder: Builder, sweep: Substitution, node: Node, loose_outputs: bool) -> Replacement | None:
@@ -52,7 +50,7 @@ def _decomposed(builder: Builder, sweep: Substitution, node: Node, loose_outputs
             fragment = builder.for_node(scope, node, op, call, like=scope.info(node))
     if fragment is None:
         return None
-    written = _written_in_place(scope) if builder.policy.keep and not builder.is_nested else ()
+    written = written_in_place(scope) if builder.policy.keep and not builder.is_nested else ()
     shares = bool(written) and _is_view(scope, node, op)
     if shares and not fragment.returns_views and _any_in(scope, aliases_of(scope).sources(node), written):
         return None  # A copy would miss the writes that are kept.
@@ -73,10 +71,8 @@ def _decomposed(builder: Builder, sweep: Substitution, node: Node, loose_outputs
 
 def _rule_out_size_one(scope: Scope, node: Node, fragment: Fragment) -> None:
     """A fragment that spells out the traced shape of an argument does not hold where that has another."""
-    misshapen = size_one.misshapen(scope)
-    sizes = [n for each in node.all_input_nodes for n in misshapen.get(each, ())] if misshapen and node.users else []
-    spells_shape = sizes and any(each.target in _TAKE_A_SHAPE for each in fragment.scope.graph.nodes)
-    if spells_shape and not size_one.has_a_shape_of_its_own(scope, node):
+    sizes = size_one.deciding_arguments(scope, node) if node.users else ()
+    if sizes and any(traits.has(each, Trait.SPELLS_SHAPE) for each in fragment.scope.graph.nodes):
         scope.fakes.assumed.extend(sympy.Ne(n.node.expr, 1) for n in sizes)
 
 
@@ -101,13 +97,13 @@ def _is_view(scope: Scope, node: Node, op: Operator) -> bool:
     return declared or bool(aliases_of(scope).sources(node))
 
 
-def _written_in_place(scope: Scope) -> set[Hashable]:
+def written_in_place(scope: Scope) -> set[Hashable]:
     """The allocations that the graph still writes to."""
-    if _written_in_place not in scope.cache:
+    if written_in_place not in scope.cache:
         found, aliases = scan.suspects(scope.module), aliases_of(scope)
         targets = (target for node in (*found.writes, *found.higher_order) for target in aliases.written(node))
-        scope.cache[_written_in_place] = {each for target in targets for each in aliases.allocations(target)}
-    return scope.cache[_written_in_place]
+        scope.cache[written_in_place] = {each for target in targets for each in aliases.allocations(target)}
+    return scope.cache[written_in_place]
 
 
 def _any_in(scope: Scope, nodes: Sequence[Node], allocations: Collection[Hashable]) -> bool:

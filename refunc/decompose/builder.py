@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
-import warnings
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 
 import torch
@@ -14,13 +13,21 @@ from torch.fx import Graph, GraphModule, Node
 from refunc import _torch
 from refunc._torch import OpOverload
 from refunc.aliasing import links
+from refunc.calls import tally
 from refunc.decompose import table
 from refunc.decompose.cache import FragmentCache
 from refunc.decompose.fragments import DECOMPOSED_FROM, EntryWrite, Fragment, Origin
 from refunc.decompose.guards import draft_assertions, no_narrowing
 from refunc.decompose.policy import Composites, Guards, Policy
 from refunc.decompose.table import Entry, Operator
-from refunc.errors import DecompositionError, FakeRunError, RefuncError, RefuncWarning, Unsupported
+from refunc.errors import (
+    DecompositionError,
+    FakeRunError,
+    RefuncError,
+    TorchVersionError,
+    Unsupported,
+    warn,
+)
 from refunc.ir.fakes import Fakes, is_symbolic
 from refunc.ir.layout import Info, key_of
 from refunc.ir.modes import DEFAULT_MODE, Mode
@@ -82,6 +89,7 @@ class Builder:
     def _noted(self, node: Node, fragment: Fragment | None) -> Fragment | None:
         if fragment is not None and fragment.brought:
             self.brought.setdefault(node.graph, {})[node] = fragment.brought
+            tally().writes += 0 if self.is_nested else len(fragment.brought)
         return fragment
 
     def for_call(
@@ -113,7 +121,7 @@ class Builder:
                 fallback = fragment
         return fallback
 
-    def opened(self, scope: Scope, node: Node, call: Call) -> Fragment | None:
+    def for_composite(self, scope: Scope, node: Node, call: Call) -> Fragment | None:
         """The calls that a Python-level or composite call makes."""
         op, mode = _torch.aten_op(node.target), scope.mode_at(node)
         stays_high_level = not self.look_inside and (op is None or self.keep_composites)
@@ -140,7 +148,7 @@ class Builder:
     def _build(self, fakes: Fakes, op: Operator, entry: Entry, call: Call, mode: Mode, like: Info) -> Fragment | None:
         writes = isinstance(op, OpOverload) and effects.call_writes(op, call.args, call.kwargs)
         try:
-            with _torch.portable_kernels():
+            with _torch.entry_setting(exporting=self.policy.guards is not Guards.TRACER):  # A tracer has its own.
                 recording = self._recorded(fakes, op, entry, call, mode, writes)
             if recording.result is NotImplemented:
                 return None
@@ -150,7 +158,7 @@ class Builder:
                     value.node.meta[DECOMPOSED_FROM] = tuple(_origin(each, self.entries(each)[0]) for each in chain)
             finish = Finish.EXPANDED if writes else Finish.FUNCTIONAL if like is None else Finish.LAID_OUT
             self._finish(fragment.scope, finish)
-        except DecompositionError:
+        except (DecompositionError, TorchVersionError):
             raise
         except (Unsupported, RefuncError) as reason:
             return self._failed(op, entry, str(reason))
@@ -191,7 +199,7 @@ class Builder:
         if self._is_callers(op, entry) or not (is_core or self.policy.fallback):
             raise error from cause
         if not is_core and self.policy.legal is None:
-            warnings.warn(f"{op} was kept, since {error}", RefuncWarning, stacklevel=2)
+            warn(f"{op} was kept, since {error}")
         return None
 
     def _brought_into(self, fragment: Fragment) -> list[EntryWrite]:

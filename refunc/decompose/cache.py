@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Callable, Hashable
 
 from refunc.decompose.fragments import Fragment
-from refunc.errors import DecompositionCycleWarning
+from refunc.errors import DecompositionCycleWarning, warn
 
 _DEEPEST = 40
 
@@ -46,7 +45,7 @@ class FragmentCache:
             fragment = None
             if not still_open:
                 message = f"the decomposition table has a cycle: {op} leads back to itself, so it was kept"
-                warnings.warn(message, DecompositionCycleWarning, stacklevel=2)
+                warn(message, DecompositionCycleWarning)
         # Each call that depends on the data needs symbols of its own.
         if not still_open and (fragment is None or not fragment.data_dependent):
             self._built[key] = fragment

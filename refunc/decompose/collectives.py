@@ -18,7 +18,7 @@ from refunc.aliasing import scan
 from refunc.aliasing.regions import aliases_of
 from refunc.errors import FakeRunError, Unsupported, blaming
 from refunc.ir import emit
-from refunc.ir.commit import Renamed, commit
+from refunc.ir.commit import commit
 from refunc.ir.draft import Draft
 from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope, is_input
@@ -164,12 +164,12 @@ def _require_alike(tensors: Sequence[Value], one_for_each_rank: bool) -> None:
         raise Unsupported(f"A functional collective takes one tensor from each rank, all of one shape. {_REMEDY}")
 
 
-def respell(scope: Scope, keep: Selector | None) -> Renamed:
-    """Edit the collectives that write. Afterwards the scope is out of date, unless None is returned."""
+def respell(scope: Scope, keep: Selector | None) -> bool:
+    """Edit the collectives that write. Returns whether there were any."""
     ops = ((node, _torch.aten_op(node.target)) for node in scan.suspects(scope.module).writes)
     found = {node: op for node, op in ops if op and effects.is_collective(op) and not (keep and keep(node))}
     if not found:
-        return None
+        return False
     draft = Draft(scope)
     stand_ins: dict[Node, Value] = {}
     for node, op in found.items():
@@ -178,7 +178,8 @@ def respell(scope: Scope, keep: Selector | None) -> Renamed:
             stand_ins |= _respelled(draft, node, op, stand_ins)
     for user in {user for node in stand_ins for user in node.users} - draft.replaced.keys():
         draft.rewire(user, *_torch.map_nodes((user.args, user.kwargs), lambda each: stand_ins.get(each, each)))
-    return commit(draft)
+    commit(draft)
+    return True
 
 
 def _respelled(draft: Draft, node: Node, op: OpOverload, stand_ins: dict[Node, Value]) -> dict[Node, Value]:

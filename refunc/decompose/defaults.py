@@ -18,20 +18,20 @@ from refunc.ops import effects
 aten = torch.ops.aten
 
 
-# Opened, they would give the example's number, and a check of the real one would check nothing.
+# Decomposed, they would give the example's number, and a check of the real one would check nothing.
 MEASURES = (aten.sym_stride.int, aten.sym_storage_offset.default)
 
 
 def like_torch(op: OpOverload, *, whole_table: bool, triton_ops: bool) -> list[Entry]:
     """What `run_decompositions` does with an op that the caller's table lacks.
 
-    It always opens the composite ops that may alias or write. With `whole_table` it applies its default table.
+    It always decomposes the composite ops that may alias or write. With `whole_table` it applies its default table.
     """
     if op is aten.lift_fresh_copy.default or (whole_table and op is aten.fill.Tensor):
         return [_OWN[op]]
     if op in MEASURES or op is aten.sym_size.int:  # The last would only lead back to itself.
         return []
-    entry = _torch.triton_body(op) if triton_ops and _torch.opens_into_triton_kernels(op) else None
+    entry = _torch.triton_body(op) if triton_ops and _torch.is_triton_op(op) else None
     if entry is None and not effects.signature(op).written:  # Writes are removed before torch's entries apply.
         if _torch.can_decompose(op) and not _torch.is_preservable(op):
             entry = _torch.composite_entry(op)

@@ -7,8 +7,8 @@ functional and decomposed in turn.
 from __future__ import annotations
 
 import contextlib
-import functools
 
+from refunc.decompose import for_runtime
 from refunc.decompose.apply import decompose
 from refunc.decompose.builder import Builder, Finish
 from refunc.decompose.expand import expand
@@ -16,7 +16,6 @@ from refunc.decompose.guards import assuming
 from refunc.decompose.inline import inline_regions
 from refunc.decompose.policy import Guards, Policy
 from refunc.decompose.prune import prune
-from refunc.ir.commit import Renamed, composed
 from refunc.ir.scope import Scope
 from refunc.removal.exits import CopyBack, Discarded, Exit
 from refunc.removal.sweep import Report, Request, remove_writes
@@ -28,29 +27,33 @@ class Engine:
 
     def run(self, scope: Scope, exit: Exit) -> Report:
         """Edit the graph, without generating code. A refusal may come after some edits."""
+        lean = self.policy.for_runtime
         with self._assuming(scope):
-            renamed, returned = self._run(scope, exit)
+            modified, returned = self._run(scope.without_autograd() if lean else scope, exit, lean=lean)
+        if lean:
+            modified |= for_runtime.drop_stride_copies(scope.renewed(), exit, returned)
         if self.policy.prune:
-            renamed = composed(renamed, prune(scope.module))
-        return Report(renamed, returned)
+            modified |= prune(scope.module)
+        return Report(modified, returned)
 
-    def _run(self, scope: Scope, exit: Exit, *, loose_outputs: bool = False) -> Report:
-        renamed = expand(self.builder, scope, copies_back=isinstance(exit, CopyBack))
+    def _run(self, scope: Scope, exit: Exit, *, loose_outputs: bool = False, lean: bool = False) -> Report:
+        expanded = expand(self.builder, scope, copies_back=isinstance(exit, CopyBack))
         keep = None if isinstance(exit, Discarded) else self.policy.keep
-        scope = _after(scope, renamed)
+        scope = _after(scope, expanded)
         report = remove_writes(scope, exit, Request(keep, guarded=self.policy.guards is Guards.TRACER))
-        scope = _after(scope, report.renamed)
-        inlined = None if self.policy.inlined is None else inline_regions(scope, self.policy.inlined)
-        decomposed = decompose(self.builder, _after(scope, inlined), loose_outputs=loose_outputs)
-        return Report(functools.reduce(composed, (report.renamed, inlined, decomposed), renamed), report.returned)
+        scope = _after(scope, report.modified)
+        edited = self.policy.inlined is not None and inline_regions(scope, self.policy.inlined)
+        edited |= lean and for_runtime.drop_eager_only_calls(scope.module)
+        decomposed = decompose(self.builder, _after(scope, edited), loose_outputs=loose_outputs or lean)
+        return Report(expanded or report.modified or edited or decomposed, report.returned)
 
-    def apply_table(self, scope: Scope) -> Renamed:
+    def apply_table(self, scope: Scope) -> bool:
         """Only decompose, for a table whose entries return new tensors. Writes stay as they are."""
         with self._assuming(scope):
-            opened = expand(self.builder, scope, writes=False)
-            return composed(opened, decompose(self.builder, _after(scope, opened)))
+            expanded = expand(self.builder, scope, writes=False)
+            return decompose(self.builder, _after(scope, expanded)) or expanded
 
-    def expand(self, scope: Scope) -> Renamed:
+    def expand(self, scope: Scope) -> bool:
         """Only the first step: afterwards every write is one plain op."""
         with self._assuming(scope):
             return expand(self.builder, scope)
@@ -65,6 +68,6 @@ class Engine:
             self._run(scope, Discarded(), loose_outputs=finish is Finish.FUNCTIONAL)
 
 
-def _after(scope: Scope, edit: Renamed) -> Scope:
+def _after(scope: Scope, edited: bool) -> Scope:
     """What is known of a graph holds until it is edited."""
-    return scope if edit is None else scope.renewed()
+    return scope.renewed() if edited else scope

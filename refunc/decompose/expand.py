@@ -1,4 +1,4 @@
-"""Opening the calls that hide a write or a table op: Python-level calls, composite ops, in-place entries."""
+"""Decomposing the calls that hide a write or a table op: Python-level calls, composite ops, in-place entries."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from refunc.decompose import collectives
 from refunc.decompose.builder import Builder
 from refunc.decompose.substitution import Replacement, Substitution
 from refunc.errors import FakeRunError, Unsupported, blaming
-from refunc.ir.commit import Renamed, composed
 from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves
 from refunc.ir.scope import Placement, Scope
@@ -22,18 +21,19 @@ from refunc.ops import effects, functional_forms, record, subgraphs
 from refunc.ops.effects import Kind
 
 
-def expand(builder: Builder, scope: Scope, *, copies_back: bool = False, writes: bool = True) -> Renamed:
+def expand(builder: Builder, scope: Scope, *, copies_back: bool = False, writes: bool = True) -> bool:
     """Afterwards every write is one plain op. With `writes=False`, only table ops are brought to light."""
-    if writes and (respelled := collectives.respell(scope, builder.policy.keep)) is not None:
-        return composed(respelled, expand(builder, scope.renewed(), copies_back=copies_back))
+    if writes and collectives.respell(scope, builder.policy.keep):
+        expand(builder, scope.renewed(), copies_back=copies_back)
+        return True
     inside = [expand(builder, inner, writes=writes) for inner in inner_scopes(scope)]
     chosen = _hidden_writes(builder, scope, copies_back) if writes else set()
     if builder.policy.decomposes:
         chosen |= {node for node in scope.graph.nodes if _hides_entry(builder, scope, node)}
-    if not chosen and all(each is None for each in inside):
-        return None
+    if not chosen:
+        return any(inside)
     sweep = Substitution(scope)
-    return sweep.run(lambda node: _expanded(builder, sweep, node) if node in chosen else None, inside)
+    return sweep.run(lambda node: _expanded(builder, sweep, node) if node in chosen else None) or any(inside)
 
 
 def _hidden_writes(builder: Builder, scope: Scope, copies_back: bool) -> set[Node]:
@@ -91,7 +91,7 @@ def _expanded(builder: Builder, sweep: Substitution, node: Node) -> Replacement 
         if op is not None and _has_entry(builder, op):
             fragment = builder.for_node(sweep.scope, node, op, call)
             if fragment is None and functional_forms.needs_expansion(op):
-                fragment = builder.opened(sweep.scope, node, call)
+                fragment = builder.for_composite(sweep.scope, node, call)
         else:
-            fragment = builder.opened(sweep.scope, node, call)
+            fragment = builder.for_composite(sweep.scope, node, call)
     return None if fragment is None else Replacement(sweep.inline(node, fragment, inputs))

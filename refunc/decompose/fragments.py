@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,8 +14,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from refunc import _torch
-from refunc.aliasing.links import View
 from refunc.aliasing.regions import aliases_of
+from refunc.aliasing.views import View
 from refunc.errors import SourceLine
 from refunc.ir import emit
 from refunc.ir.commit import commit
@@ -27,8 +28,8 @@ from refunc.ir.scope import Scope
 from refunc.ir.sizes import SYMBOLIC, same, same_shape
 from refunc.ir.value import Argument, Target, Value
 from refunc.ops import record, subgraphs
+from refunc.ops.dead_code import live_nodes, must_stay
 from refunc.ops.record import Recording
-from refunc.ops.recorder import must_run
 from refunc.ops.selection import Selector
 
 aten = torch.ops.aten
@@ -60,7 +61,7 @@ class EntryWrite(NamedTuple):
 class Fragment:
     scope: Scope
     shape: object  # How the graph's flat outputs are nested in the result.
-    origin: Origin | None = None  # None for a call that was only opened.
+    origin: Origin | None = None  # None for the calls that a composite or Python-level call makes.
     brought: tuple[EntryWrite, ...] = ()  # By this entry, and by those for the ops that it calls.
 
     @classmethod
@@ -115,9 +116,7 @@ class Fragment:
         steps = []
         for node in self.scope.graph.nodes:
             link = next(iter(leaves(aliases_of(self.scope).links(node), View)), None)
-            op = _torch.aten_op(node.target)
-            needed = must_run(op, node.args, node.kwargs) if op else isinstance(node.target, _torch.HigherOrderOperator)
-            steps.append((node, link.source if link else None, needed))
+            steps.append((node, link.source if link else None, must_stay(node)))
         return steps
 
     def _bound(self, inputs: Sequence[object]) -> dict[Node, Any]:
@@ -142,7 +141,7 @@ class Fragment:
                 values[node] = draft.call(
                     node.target, args, kwargs, self.scope.info(node), values[viewed] if viewed else None
                 )
-                values[node].live = needed
+                values[node].live, values[node].annotations = needed, node.meta.get("custom")
                 chains[values[node]] = own + node.meta.get(DECOMPOSED_FROM, ())
                 if bindings := node.meta.get("unbacked_bindings"):
                     draft.introduce(values[node], bindings)
@@ -151,12 +150,7 @@ class Fragment:
     def replay(self, inputs: Sequence[object]) -> object:
         """Run the fragment on real, fake or traced tensors."""
         values = self._bound(inputs)
-        needed: set[Node] = set()
-        with _torch.isolated():  # Finding the steps runs ops, which the caller's tracer must not record.
-            steps = self._steps
-        for node, _, stays in reversed(steps):
-            if stays or node.op == "output" or not needed.isdisjoint(node.users):
-                needed.add(node)
+        needed = live_nodes(self.scope.graph)
         for node in filter(needed.__contains__, self.scope.graph.nodes):
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "get_attr":
@@ -164,7 +158,9 @@ class Fragment:
             elif node.target is aten.lift_fresh_copy.default:
                 values[node] = args[0]
             elif node.op == "call_function":
-                values[node] = node.target(*args, **kwargs)
+                custom = node.meta.get("custom")
+                with torch.fx.traceback.annotate(custom) if custom else contextlib.nullcontext():
+                    values[node] = node.target(*args, **kwargs)
         return self._nested(args[0])
 
 

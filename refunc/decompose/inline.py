@@ -13,14 +13,13 @@ from refunc.aliasing.regions import inner_scopes
 from refunc.decompose.fragments import Fragment
 from refunc.decompose.substitution import Replacement, Substitution
 from refunc.errors import FakeRunError, refusal
-from refunc.ir.commit import Renamed
 from refunc.ir.modes import DEFAULT_MODE
 from refunc.ir.scope import Scope
 from refunc.ops import effects, record, subgraphs
 from refunc.ops.selection import Selector
 
 
-def inline_regions(scope: Scope, chosen: Selector) -> Renamed:
+def inline_regions(scope: Scope, chosen: Selector) -> bool:
     """What autocast did becomes explicit casts, and what no_grad did becomes a `detach` of the results."""
 
     def is_inlined(node: Node) -> bool:
@@ -34,9 +33,9 @@ def inline_regions(scope: Scope, chosen: Selector) -> Renamed:
         inlined -= autocasts
     elif autocasts:
         _make_casts_explicit(scope)
-    if not inlined:
-        return None
-    return _dissolve_all(scope.module, inlined, set(scope.grad_inputs))
+    if inlined:
+        _dissolve_all(scope.module, inlined, set(scope.grad_inputs))
+    return bool(inlined)
 
 
 def _make_casts_explicit(scope: Scope) -> None:
@@ -44,7 +43,7 @@ def _make_casts_explicit(scope: Scope) -> None:
         _make_casts_explicit(inner)
     if scope.initial_mode.autocast:
         sweep = Substitution(Scope(scope.module, scope.fakes))  # Without the mode, which the new calls must not get.
-        sweep.run(lambda node: _with_casts(scope, sweep, node), ())
+        sweep.run(lambda node: _with_casts(scope, sweep, node))
 
 
 def _with_casts(scope: Scope, sweep: Substitution, node: Node) -> Replacement | None:
@@ -66,9 +65,8 @@ def _with_casts(scope: Scope, sweep: Substitution, node: Node) -> Replacement | 
     return Replacement(sweep.inline(node, Fragment.of(recording), inputs))
 
 
-def _dissolve_all(module: GraphModule, inlined: set[Node], tracked: set[Node]) -> dict[str, str]:
+def _dissolve_all(module: GraphModule, inlined: set[Node], tracked: set[Node]) -> None:
     """`tracked` starts as the inputs that gradients may flow to."""
-    renamed: dict[str, str] = {}
     for node in list(module.graph.nodes):
         reached = not tracked.isdisjoint(node.all_input_nodes)
         if subgraphs.name_of(node):
@@ -76,14 +74,13 @@ def _dissolve_all(module: GraphModule, inlined: set[Node], tracked: set[Node]) -
                 _dissolve_all(body, inlined, set(body.graph.find_nodes(op="placeholder") if reached else ()))
         if node in inlined:
             cut = reached and not subgraphs.mode_inside(node, DEFAULT_MODE).grad
-            results = _dissolve(module, node, renamed, detach=cut)
+            results = _dissolve(module, node, detach=cut)
             tracked.update(results if reached and not cut else ())
         elif reached:
             tracked.add(node)
-    return renamed
 
 
-def _dissolve(module: GraphModule, region: Node, renamed: dict[str, str], *, detach: bool) -> list[Node]:
+def _dissolve(module: GraphModule, region: Node, *, detach: bool) -> list[Node]:
     """Returns the nodes that stand for the results which are read. They take the names of the `getitem`s."""
     graph, flow = module.graph, subgraphs.flow_of(region)
     body = subgraphs.body_of(flow.bodies[0])
@@ -95,11 +92,11 @@ def _dissolve(module: GraphModule, region: Node, renamed: dict[str, str], *, det
                 passed = _torch.map_nodes(node.args, moved.__getitem__)
                 moved.update({pick: passed[pick.args[1]] for pick in node.users})
             elif node not in moved and node.op != "output":
-                moved[node] = twin = graph.node_copy(node, moved.__getitem__)
-                fresh.add(twin)
+                moved[node] = copied = graph.node_copy(node, moved.__getitem__)
+                fresh.add(copied)
                 if node.op == "get_attr":
                     names = (f"{node.name}_{number}" for number in itertools.count())
-                    twin.target = name = next(name for name in names if not hasattr(module, name))
+                    copied.target = name = next(name for name in names if not hasattr(module, name))
                     setattr(module, name, effects.attribute_of(node))
         results, standing = _torch.map_nodes(subgraphs.results_of(body), moved.__getitem__), []
         for pick in list(region.users):
@@ -115,7 +112,6 @@ def _dissolve(module: GraphModule, region: Node, renamed: dict[str, str], *, det
             if isinstance(result, Node):
                 if result in fresh and result not in standing:
                     result.name = pick.name
-                renamed[pick.name] = result.name
                 standing.append(result)
     graph.erase_node(region)
     if not flow.bodies[0].users:

@@ -14,10 +14,10 @@ from refunc.ops.selection import Selector
 class Composites(enum.Enum):
     """What becomes of composite ops, such as `matmul`."""
 
-    AS_IN_GRAPH = enum.auto()  # KEPT if the graph given holds any, else OPENED. The driver decides.
-    OPENED = enum.auto()  # Those that an entry calls become `mm`, views and so on.
+    AS_IN_GRAPH = enum.auto()  # KEPT if the graph given holds any, else DECOMPOSED. The driver decides.
+    DECOMPOSED = enum.auto()  # Those that an entry calls become `mm`, views and so on.
     KEPT = enum.auto()
-    SEARCHED = enum.auto()  # Kept, unless one calls an op in the table: a tracer that follows would open it too.
+    SEARCHED = enum.auto()  # Kept, unless one calls an op in the table: a tracer that follows would decompose it too.
 
 
 class Guards(enum.Enum):
@@ -39,6 +39,7 @@ class Policy:
     legal: Selector | None = None  # Nodes that stay whole. If given, an entry that leaves others gives way to the next.
     inlined: Selector | None = None  # The regions, such as those of no_grad, whose nodes move into the graph around.
     prune: bool = False  # Whether dead code goes, the caller's too.
+    for_runtime: bool = False  # Whether what only eager can observe goes: see `for_runtime`.
 
     @property
     def decomposes(self) -> bool:

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from refunc import _torch
 from refunc.decompose.fragments import DECOMPOSED_FROM, Fragment, Origin
-from refunc.ir.commit import Renamed, commit
+from refunc.ir.commit import commit
 from refunc.ir.draft import Draft
 from refunc.ir.layout import Info, Layout, described
 from refunc.ir.nested import leaves, mapped
@@ -34,8 +34,8 @@ class Substitution:
         self._values: dict[Node, Argument] = {}
         self._chains: dict[Value, tuple[Origin, ...]] = {}
 
-    def run(self, replace: Callable[[Node], Replacement | None], inside: Sequence[Renamed]) -> Renamed:
-        """Replace the calls that `replace` answers for. `inside` is what became of the subgraphs."""
+    def run(self, replace: Callable[[Node], Replacement | None]) -> bool:
+        """Replace the calls that `replace` answers for. Returns whether there were any."""
         draft, values = self.draft, self._values
         for node in self.scope.position:
             draft.at(node)
@@ -45,12 +45,12 @@ class Substitution:
             elif values and not values.keys().isdisjoint(node.all_input_nodes):
                 draft.rewire(node, *mapped(self._current, (node.args, node.kwargs)))
         if not values:
-            return None if all(each is None for each in inside) else {}
-        renamed = commit(draft)
+            return False
+        commit(draft)
         for value, chain in self._chains.items():
             if value.node is not None and chain:
                 value.node.meta[DECOMPOSED_FROM] = value.node.meta.get(DECOMPOSED_FROM, ()) + chain
-        return renamed
+        return True
 
     def call_of(self, node: Node) -> tuple[Call, list[Argument]]:
         """The node's described call, and the values of the variables in it."""

@@ -1,9 +1,9 @@
-"""An `fx.Graph` with no module around it, as Inductor's hooks give one. Its holder goes on using that very object."""
+"""Editing an `fx.Graph` whose holder goes on using that very object: in Inductor's hooks, or with `inplace=True`."""
 
 from __future__ import annotations
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule
 
 from refunc import _torch
 from refunc.errors import InputError
@@ -22,25 +22,11 @@ def module_for(graph: Graph) -> GraphModule:
     return GraphModule(torch.nn.Module(), _torch.copy_graph(graph))
 
 
-def write_into(graph: Graph, edited: GraphModule) -> None:
+def write_into(graph: Graph, edited: GraphModule, owner: GraphModule | None) -> None:
     """Make `graph` what its edited copy has become. A node that was kept stays the same object."""
-    owner = graph.owning_module
     if owner is None:
         _check_stands_alone(edited.graph)
-    stale = {(node.name, node.op, node.target): node for node in graph.nodes}
-    placed: dict[Node, Node] = {}
-    for node in edited.graph.nodes:
-        args, kwargs = _torch.map_nodes((node.args, node.kwargs), placed.__getitem__)
-        kept = stale.pop((node.name, node.op, node.target), None)
-        if kept is None:
-            kept = _torch.add_node(graph, node.name, node.op, node.target, args, kwargs, node.type)
-        else:
-            kept.args, kept.kwargs = args, kwargs
-            if (last := next(iter(reversed(graph.nodes)))) is not kept:
-                last.append(kept)
-        kept.meta, placed[node] = node.meta, kept
-    for node in reversed(stale.values()):
-        graph.erase_node(node)
+    _torch.assimilate(graph, edited.graph)
     if owner is not None:
         vars(owner).update(vars(edited))
         _torch.adopt_graph(owner, graph)

@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 
 from refunc import _torch
 from refunc.aliasing import scan
+from refunc.calls import public
 from refunc.driver.snapshot import Snapshot
 from refunc.errors import InputError, MismatchError, brief
 from refunc.ir.fakes import share_storage
@@ -45,6 +46,7 @@ class _Run(NamedTuple):
     state: dict[str, torch.Tensor]
 
 
+@public
 def compare(
     reference: object,
     candidate: object,
@@ -164,9 +166,9 @@ def _run(program: _Program, args: Sequence[object], kwargs: Mapping[str, object]
         if shared and share_storage(tensor, tensor) and _torch.storage_id(tensor) in shared:
             memo[id(tensor)] = tensor
         elif id(tensor) not in memo:  # One memo keeps the copies aliased as the originals are.
-            twin = copy.deepcopy(detached := tensor.detach(), memo)
+            copied = copy.deepcopy(detached := tensor.detach(), memo)
             memo[-id(detached)] = detached
-            memo[id(tensor)] = torch.nn.Parameter(twin, False) if isinstance(tensor, torch.nn.Parameter) else twin
+            memo[id(tensor)] = torch.nn.Parameter(copied, False) if isinstance(tensor, torch.nn.Parameter) else copied
     args, kwargs = copy.deepcopy((tuple(args), dict(kwargs)), memo)
     if isinstance(program, torch.nn.Module):
         program = copy.deepcopy(program, memo)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection
 
 from torch.export import ExportedProgram
@@ -10,7 +9,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
 from refunc import _torch
-from refunc.errors import RefuncWarning
+from refunc.errors import warn
 from refunc.ops import effects, subgraphs
 
 
@@ -20,12 +19,10 @@ def warn_of_early_writes(graph: object) -> None:
     specs = zip(graph.graph.find_nodes(op="placeholder"), graph.graph_signature.input_specs)
     constants = {slot: spec.target for slot, spec in specs if spec.kind is InputKind.CONSTANT_TENSOR}
     if names := [f"`{name}`" for slot, name in constants.items() if _was_advanced(slot, constants)]:
-        warnings.warn(
+        warn(
             f"the program writes to {', '.join(names)}, which the model did not register as a buffer. Unless strict, "
             "torch.export.export performs such a write while it traces, so the program may start one call late. "
-            "Use refunc.export, which puts the value back.",
-            RefuncWarning,
-            stacklevel=3,
+            "Use refunc.export, which puts the value back."
         )
 
 

@@ -12,7 +12,6 @@ from refunc import _torch
 from refunc.decompose.engine import Engine
 from refunc.decompose.policy import Composites, Policy
 from refunc.decompose.table import Entry, Operator, read_table
-from refunc.ir.commit import Renamed
 from refunc.ir.fakes import Fakes
 from refunc.ir.layout import Layout, layout_of
 from refunc.ir.nested import leaves
@@ -32,7 +31,7 @@ def is_edge(module: GraphModule) -> bool:
     return "executorch.exir" in sys.modules and any(map(_torch.is_edge_call, _nodes(module)))
 
 
-def restore_dialect(scope: Scope) -> Renamed:
+def restore_dialect(scope: Scope) -> None:
     """Turn ATen ops, which the dialect rejects, into edge ops."""
     defaults = read_table(torch.export.default_decompositions())
     table: dict[Operator, Entry] = {
@@ -41,7 +40,7 @@ def restore_dialect(scope: Scope) -> Renamed:
         if isinstance(op, _torch.OpOverload) and torch.Tag.core not in op.tags
     }
     uses_dim_order = _uses_dim_order(scope.module)
-    renamed = Engine(Policy(table, Composites.OPENED, only=_is_aten)).apply_table(scope)
+    Engine(Policy(table, Composites.DECOMPOSED, only=_is_aten)).apply_table(scope)
     for node in filter(_is_aten, _nodes(scope.module)):
         op = _torch.aten_op(node.target)
         if op is None or effects.signature(op).written or not leaves(node.meta.get("val"), torch.Tensor):
@@ -54,7 +53,6 @@ def restore_dialect(scope: Scope) -> Renamed:
             options = {name: value for name, value in node.kwargs.items() if name == "dtype"}
             node.target = _torch.edge_op("dim_order_ops", _DIM_ORDER_OPS[op])
             node.kwargs = options | {"dim_order": list(node.meta["val"].dim_order())}
-    return renamed
 
 
 def _nodes(module: GraphModule) -> list[Node]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
-from collections.abc import Container, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Collection, Container, Mapping, Sequence
+from typing import Any
 
 import sympy
 import torch
@@ -14,33 +15,21 @@ from torch.export.graph_signature import (
     ExportGraphSignature,
     InputKind,
     InputSpec,
-    OutputKind,
-    OutputSpec,
     TensorArgument,
 )
 from torch.fx import GraphModule, Node
 
 from refunc import _torch
 from refunc.aliasing import scan
-from refunc.decompose import guards, prune
-from refunc.driver import module_calls
+from refunc.decompose import guards
 from refunc.driver.constants import hoist_constants, tensor_attributes
+from refunc.driver.signature import declare_outputs, input_specs, mutations
 from refunc.errors import InputError
 from refunc.ir.layout import layout_of
 from refunc.ir.scope import Placement, Scope, fake_mode_of
-from refunc.ops import effects, subgraphs
+from refunc.ops import subgraphs
+from refunc.ops.dead_code import lost_to_torch
 from refunc.removal.exits import AsMutations, Exit
-
-_Spec = TypeVar("_Spec", InputSpec, OutputSpec)
-_MUTATIONS = {
-    InputKind.PARAMETER: OutputKind.PARAMETER_MUTATION,
-    InputKind.BUFFER: OutputKind.BUFFER_MUTATION,
-    InputKind.USER_INPUT: OutputKind.USER_INPUT_MUTATION,
-}
-
-
-def input_specs(program: ExportedProgram, module: GraphModule) -> dict[Node, InputSpec]:
-    return dict(zip(module.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs))
 
 
 def state_examples(program: ExportedProgram, module: GraphModule) -> dict[Node, object]:
@@ -68,23 +57,10 @@ def user_examples(program: ExportedProgram, module: GraphModule, given: object) 
 def exit_for(program: ExportedProgram, module: GraphModule) -> Exit:
     """Written inputs become outputs, unless the signature already gives them a last value."""
     specs = input_specs(program, module)
-    declared = {(spec.kind, spec.target) for spec in program.graph_signature.output_specs}
     return AsMutations(
-        declared={slot for slot, spec in specs.items() if _mutation(spec) in declared},
+        declared={each.state for each in mutations(program, module)},
         parameters={slot for slot, spec in specs.items() if spec.kind is InputKind.PARAMETER},
     )
-
-
-def _mutation(spec: InputSpec) -> tuple[OutputKind, str | None]:
-    return _MUTATIONS.get(spec.kind, OutputKind.BUFFER_MUTATION), spec.target or spec.arg.name
-
-
-def last_values(program: ExportedProgram, module: GraphModule, mutated: Sequence[Node]) -> dict[Node, Node]:
-    """The new value of each input that is written back. The last outputs are those of `mutated`."""
-    slots = {_mutation(spec): slot for slot, spec in input_specs(program, module).items()}
-    declared = [slots.get((spec.kind, spec.target)) for spec in program.graph_signature.output_specs]
-    pairs = zip([*declared, *mutated], subgraphs.results_of(module))
-    return {slot: value for slot, value in pairs if slot is not None and isinstance(value, Node)}
 
 
 def rebuilt(
@@ -92,12 +68,18 @@ def rebuilt(
     scope: Scope,
     calls: list[ModuleCallEntry],
     mutated: Sequence[Node] = (),
+    dropped: Collection[int] = (),
     *,
     functional: bool,
 ) -> ExportedProgram:
-    """`program` around an edited copy of its graph, whose last outputs are the new values of `mutated`."""
+    """`program` around an edited copy of its graph, whose last outputs are the new values of `mutated`.
+
+    The outputs at the `dropped` positions are state that the graph now writes itself.
+    """
     module = scope.module
-    specs = {slot: _own(spec) for slot, spec in input_specs(program, module).items()}
+    specs = {
+        slot: dataclasses.replace(spec, arg=copy.copy(spec.arg)) for slot, spec in input_specs(program, module).items()
+    }
     state, constants = dict(program.state_dict), dict(program.constants)
     for slot in mutated:
         if specs[slot].kind is InputKind.CONSTANT_TENSOR:
@@ -111,7 +93,7 @@ def rebuilt(
     _lift_constants(scope, specs, constants, taken={*state, *constants})
     signature = ExportGraphSignature(
         [specs[slot] for slot in module.graph.find_nodes(op="placeholder")],
-        _ordered_outputs(program, module, [specs[slot] for slot in mutated]),
+        declare_outputs(program, module, specs, mutated, dropped),
     )
     for child in module.modules():
         if child is not module and isinstance(child, GraphModule):
@@ -122,7 +104,7 @@ def rebuilt(
         module, module.graph, signature, state, ranges, calls, program.example_inputs, constants, verifiers=verifiers
     )
     if signature.input_tokens and result.dialect == "TRAINING":  # There `.module()` would take a token for an argument.
-        module_calls.rename(result.module_call_graph, _torch.remove_tokens(result))
+        _torch.remove_tokens(result)
     _torch.carry_guards(program, result)
     if assumed:
         _torch.add_input_guards(result, scope.fakes.symbols, assumed)
@@ -134,11 +116,6 @@ def declared_facts(graph: object) -> contextlib.AbstractContextManager[None]:
     if isinstance(graph, ExportedProgram) and (mode := fake_mode_of(graph.graph_module)) and mode.shape_env:
         return _torch.declared_facts_only(graph, mode.shape_env)
     return contextlib.nullcontext()
-
-
-def _own(spec: _Spec) -> _Spec:
-    """A copy whose argument can be renamed."""
-    return dataclasses.replace(spec, arg=dataclasses.replace(spec.arg))
 
 
 def _make_loadable(module: GraphModule) -> None:
@@ -158,40 +135,10 @@ def _verifiers(
     modules = list(subgraphs.all_modules(module))
     if any(scan.suspects(each).writes for each in modules):  # They are kept, or a later pass is to remove them.
         is_edge = any(_torch.is_edge_call(node) for each in modules for node in each.graph.nodes)
-        return [_torch.lenient_edge_verifier() if is_edge else _torch.TrainingIRVerifier]
-    if not functional or any(map(_has_unread_effect, modules)):
+        return [_torch.lenient_edge_verifier() if is_edge else _torch.training_verifier()]
+    if not functional or lost_to_torch(module, retrace=False):
         return given  # Outside the training dialect, `.module()` would drop such a call.
-    return [_torch.Verifier if each is _torch.TrainingIRVerifier else each for each in given]
-
-
-def _has_unread_effect(module: GraphModule) -> bool:
-    """Whether torch takes a call for dead code though it returns nothing, enters a `vmap` or draws in a subgraph."""
-    live: set[Node] = set()
-    for node in reversed(module.graph.nodes):
-        if not live.isdisjoint(node.users) or node.is_impure():
-            live.add(node)
-        elif effects.is_transform(node.target) or prune.must_stay(node):
-            return True
-    return False
-
-
-def _ordered_outputs(program: ExportedProgram, module: GraphModule, mutated: Sequence[InputSpec]) -> list[OutputSpec]:
-    """Name each output by position, then move the new mutations before the user's outputs."""
-    output = module.graph.output_node()
-    results = subgraphs.results_of(module)
-    specs = list(map(_own, program.graph_signature.output_specs))
-    specs += [OutputSpec(kind, TensorArgument(""), target) for kind, target in map(_mutation, mutated)]
-    for spec, result in zip(specs, results):
-        if isinstance(result, Node):
-            spec.arg.name = result.name
-    order = sorted(
-        range(len(specs)),
-        key=lambda i: (specs[i].kind is not OutputKind.TOKEN, specs[i].kind not in _MUTATIONS.values()),
-    )
-    output.args = (tuple(results[index] for index in order),)
-    if mutated and "val" in output.meta:
-        output.meta["val"] = tuple(each.meta.get("val") if isinstance(each, Node) else each for each in output.args[0])
-    return [specs[index] for index in order]
+    return [_torch.Verifier if each is _torch.training_verifier() else each for each in given]
 
 
 def _separate(scope: Scope, mutated: Mapping[Node, InputSpec], *stores: dict[str, Any]) -> None:
@@ -212,8 +159,8 @@ def private_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A copy with the same strides, offset and class."""
     layout = Placement.of(tensor).layout
     flat = tensor.detach().new_zeros(layout.offset + layout.span)
-    twin = flat.as_strided(layout.size, layout.stride, layout.offset).copy_(tensor.detach()).detach()
-    return torch.nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else twin
+    copied = flat.as_strided(layout.size, layout.stride, layout.offset).copy_(tensor.detach()).detach()
+    return torch.nn.Parameter(copied, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else copied
 
 
 def _lift_constants(scope: Scope, specs: dict[Node, InputSpec], constants: dict[str, Any], taken: set[str]) -> None:

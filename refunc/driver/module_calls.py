@@ -7,7 +7,6 @@ each call begins and ends, and what it reads afterwards gives the new names.
 from __future__ import annotations
 
 import collections
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -19,7 +18,7 @@ from torch.fx import Graph, Node
 
 from refunc import _torch
 from refunc.aliasing.regions import aliases_of
-from refunc.errors import RefuncWarning
+from refunc.errors import warn
 from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope, is_input
@@ -32,11 +31,6 @@ _Stack: TypeAlias = dict[str, tuple[str, str]]
 def arguments(calls: Iterable[ModuleCallEntry]) -> list[ArgumentSpec]:
     signatures = (entry.signature for entry in calls if entry.signature)
     return [argument for each in signatures for argument in (*each.inputs, *each.outputs) if argument.name]
-
-
-def rename(calls: Iterable[ModuleCallEntry], renamed: Mapping[str, str]) -> None:
-    for argument in arguments(calls):
-        argument.name = renamed.get(argument.name, argument.name)
 
 
 @dataclass(frozen=True)
@@ -85,7 +79,7 @@ class Markers:
                 entry.signature = None
         for name in sorted(lost):
             reason = "in the new graph, a value enters or leaves it that the signature does not name"
-            warnings.warn(f"the call signature of `{name}` is not preserved: {reason}", RefuncWarning, stacklevel=1)
+            warn(f"the call signature of `{name}` is not preserved: {reason}")
 
     def _crossings(self, call: _Call) -> Iterator[Node]:
         """The tensors that enter or leave the call in another way than through its signature."""

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
-from refunc.driver import edge_dialect, exported_program
+from refunc.calls import public
+from refunc.driver import edge_dialect, signature
 from refunc.driver.workspace import Graph, Workspace, module_of, working
 from refunc.ops import subgraphs
 from refunc.ops.selection import Selection, Selector, read_selection
@@ -16,9 +16,8 @@ from refunc.reinplacing.goals import WriteBack, copies_back
 from refunc.reinplacing.plan import KeptCopy, Plan, plan_writes
 from refunc.reinplacing.runtime import Runtime
 
-_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION)
 
-
+@public
 def reinplace(graph: Graph, *, ops: Selection | None = None) -> Graph:
     """Write in place wherever that is safe and saves a copy. Returns the type that it was given.
 
@@ -40,12 +39,13 @@ def put_writes_back(graph: Graph, selects: Selector | None, *, portable: bool = 
         runtime = _runtime_for(space, selects, portable)
         plan = _plan(space, runtime)
         modified = any(each.updates or each.finished for each in plan.walk())
-        result = space.result(renamed=apply_plan(plan, runtime, space.watched))
-        if space.program is not None and not isinstance(runtime, Portable):
-            # Tokens come first among the outputs, and the result may have lost them.
-            gone = len(space.program.graph_signature.output_tokens) - len(result.graph_signature.output_tokens)
-            _drop_outputs(result, {each.slot - gone for each in plan.finished if each.slot is not None})
-        return result, modified
+        space.with_markers()  # Only now, since the plan would take them for readers.
+        apply_plan(plan, runtime)
+        # State that the graph itself writes is no output, as in what `torch.export.export` gives.
+        written = (
+            () if isinstance(runtime, Portable) else [each.slot for each in plan.finished if each.slot is not None]
+        )
+        return space.result(dropped=written), modified
 
 
 def kept_copies(
@@ -73,30 +73,5 @@ def _plan(space: Workspace, runtime: Runtime) -> Plan:
 
 def _declared(space: Workspace) -> list[WriteBack]:
     """The write-backs that a program's signature declares."""
-    if space.program is None:
-        return []
-    inputs = {
-        (spec.kind is InputKind.USER_INPUT, spec.target or spec.arg.name): slot
-        for slot, spec in exported_program.input_specs(space.program, space.module).items()
-    }
-    output, found = space.module.graph.output_node(), []
-    outputs = zip(space.program.graph_signature.output_specs, subgraphs.results_of(space.module))
-    for index, (spec, source) in enumerate(outputs):
-        if spec.kind in _MUTATIONS and isinstance(source, Node):
-            state = inputs[spec.kind is OutputKind.USER_INPUT_MUTATION, str(spec.target)]
-            found.append(WriteBack(state, source, output, index))
-    return found
-
-
-def _drop_outputs(program: ExportedProgram, dropped: set[int]) -> None:
-    """State that the graph itself writes is no output, as in what `torch.export.export` gives."""
-    if not dropped:
-        return
-    output, specs = program.graph.output_node(), program.graph_signature.output_specs
-    results = subgraphs.results_of(program.graph_module)
-    specs[:] = [spec for index, spec in enumerate(specs) if index not in dropped]
-    kept = tuple(each for index, each in enumerate(results) if index not in dropped)
-    output.args = (kept,)
-    if "val" in output.meta:
-        output.meta["val"] = tuple(each.meta.get("val") if isinstance(each, Node) else each for each in kept)
-    program.graph_module.recompile()
+    declared = () if space.program is None else signature.mutations(space.program, space.module)
+    return [WriteBack(each.state, each.value, space.module.graph.output_node(), each.position) for each in declared]

@@ -10,20 +10,17 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from refunc import _torch
-from refunc.aliasing import scan, view_or_copy
+from refunc.aliasing import scan
+from refunc.calls import public
 from refunc.decompose.engine import Engine
 from refunc.decompose.policy import Composites, Policy
 from refunc.decompose.table import Table, read_table
-from refunc.driver import edge_dialect, exported_program
+from refunc.driver import exported_program
 from refunc.driver.early_writes import warn_of_early_writes
-from refunc.driver.workspace import Graph, Workspace, module_of, uninterrupted, working
-from refunc.ir.commit import commit
+from refunc.driver.workspace import Graph, Workspace, module_of, working
 from refunc.ir.modes import DEFAULT_MODE, Mode
-from refunc.ir.scope import Scope
-from refunc.ops import functional_forms, propagate
 from refunc.ops.selection import Selection, read_selection
-from refunc.removal.exits import CopyBack
-from refunc.removal.sweep import Report, plan_removal
+from refunc.removal.sweep import Report
 
 
 @dataclass(frozen=True)
@@ -32,6 +29,7 @@ class StageResult(Generic[Graph]):
     modified: bool
 
 
+@public
 def functionalize(
     graph: Graph,
     example_inputs: object = None,
@@ -59,49 +57,20 @@ def run_stage(
     """`functionalize`, which also says whether anything changed."""
     module = module_of(graph)
     with working(), exported_program.declared_facts(graph):
-        found = scan.suspects(module)
-        plain = not policy.decomposes and _is_plain(found)
-        idle = plain and _only_write_backs(graph, found)
-        direct = inplace and plain and graph is module and example_inputs is None
-        if direct and (idle or (policy.keep is None and _edited_directly(module, found, mode))):
-            return StageResult(graph, not idle)
-        space, report = Workspace(graph, example_inputs, mode), Report(None)
-        if not idle:
-            report = space.run(Engine(_settled(policy, graph)))
-        result = space.result(report.returned, functional=True, inplace=inplace)
-        return StageResult(result, report.renamed is not None)
+        idle = not policy.decomposes and is_plainly_functional(graph)
+        if idle and inplace and graph is module and example_inputs is None:
+            return StageResult(graph, False)
+        space = Workspace(graph, example_inputs, mode)
+        report = Report(False) if idle else space.run(Engine(_settled(policy, graph)))
+        return StageResult(space.result(report.returned, functional=True, inplace=inplace), report.modified)
 
 
 def is_plainly_functional(graph: GraphModule | ExportedProgram) -> bool:
     """Whether one scan shows that there is nothing to do."""
     found = scan.suspects(module_of(graph))
-    return _is_plain(found) and _only_write_backs(graph, found)
-
-
-def _is_plain(found: scan.Suspects) -> bool:
-    return not (found.others or any(map(scan.inner_writes, found.higher_order)))
-
-
-def _only_write_backs(graph: GraphModule | ExportedProgram, found: scan.Suspects) -> bool:
+    if found.others or any(map(scan.inner_writes, found.higher_order)):
+        return False
     return len(found.writes) == (0 if isinstance(graph, ExportedProgram) else len(scan.write_backs(graph)))
-
-
-def _edited_directly(module: GraphModule, found: scan.Suspects, mode: Mode) -> bool:
-    """Where one commit is all, a refusal comes before any edit, and no private copy is needed."""
-    ops = filter(None, map(_torch.aten_op, {id(node.target): node.target for node in found.writes}.values()))
-    if (
-        any(functional_forms.needs_expansion(op) or not functional_forms.has_form(op) for op in ops)
-        or propagate.lacks_values(module)
-        or edge_dialect.is_edge(module)
-    ):
-        return False
-    scope = Scope(module, mode=mode)
-    if scope.fakes.has_symbols and view_or_copy.choices_in(scope):
-        return False
-    removal = plan_removal(scope, CopyBack(), found.writes)
-    if removal is not None:
-        uninterrupted(lambda: (commit(removal.draft), module.recompile()))
-    return removal is not None
 
 
 def _settled(policy: Policy, graph: GraphModule | ExportedProgram) -> Policy:
@@ -111,4 +80,4 @@ def _settled(policy: Policy, graph: GraphModule | ExportedProgram) -> Policy:
     high_level = isinstance(graph, ExportedProgram) or bool(scan.suspects(graph).others)
     ops = filter(None, {_torch.aten_op(node.target) for node in graph.graph.nodes})
     kept = high_level or any(op not in policy.table and _torch.is_composite(op) for op in ops)
-    return dataclasses.replace(policy, composites=Composites.KEPT if kept else Composites.OPENED)
+    return dataclasses.replace(policy, composites=Composites.KEPT if kept else Composites.DECOMPOSED)

@@ -9,6 +9,7 @@ from torch.fx import GraphModule, Node
 from refunc import _torch
 from refunc.aliasing import scan
 from refunc.aliasing.regions import aliases_of
+from refunc.calls import public
 from refunc.driver.workspace import module_of, working
 from refunc.errors import InputError, NotFunctionalError, UnsupportedWriteError, located
 from refunc.ir.scope import Scope
@@ -19,6 +20,7 @@ from refunc.ops.selection import Selection, Selector, read_selection
 Notes = dict[Node, str]  # Writes, each with what the error says after its location.
 
 
+@public
 def verify(graph: GraphModule | ExportedProgram, *, keep: Selection | None = None) -> None:
     """Raise `NotFunctionalError`, listing every write, unless the graph and its subgraphs are functional.
 

@@ -6,7 +6,7 @@ import concurrent.futures
 import contextlib
 import copy
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
 from torch.export import ExportedProgram
@@ -15,11 +15,10 @@ from torch.fx import GraphModule, Node
 from refunc import _torch
 from refunc.decompose import guards
 from refunc.decompose.engine import Engine
-from refunc.driver import edge_dialect, examples, exported_program, module_calls
+from refunc.driver import bare_graph, edge_dialect, examples, exported_program, module_calls, signature
 from refunc.errors import InputError
-from refunc.ir.commit import Renamed, composed
 from refunc.ir.modes import DEFAULT_MODE, Mode
-from refunc.ir.modules import copy_module, recompile_all, take_over
+from refunc.ir.modules import copy_module, recompile_all
 from refunc.ir.scope import Scope
 from refunc.ops import propagate, subgraphs
 from refunc.removal.exits import CopyBack, Exit
@@ -57,6 +56,7 @@ class Workspace:
             self._given = {}
         examples.check_fit(self._given)
         self._calls = [] if self.program is None else copy.deepcopy(self.program.module_call_graph)
+        self._markers: module_calls.Markers | None = None
         self._mode = mode
         self._is_edge = edge_dialect.is_edge(self.module)
         self._fakes = examples.fakes_for(self.module, self._given)
@@ -82,40 +82,42 @@ class Workspace:
     def exit(self) -> Exit:
         return CopyBack() if self.program is None else exported_program.exit_for(self.program, self.module)
 
-    @property
-    def watched(self) -> list[str]:
-        """The nodes that preserved module signatures refer to."""
-        return [argument.name for argument in module_calls.arguments(self._calls)]
+    def with_markers(self) -> Workspace:
+        """Let the preserved call signatures follow the edits to come."""
+        self._markers = module_calls.Markers(self.module.graph, self._calls)
+        return self
 
     def run(self, engine: Engine) -> Report:
-        markers = module_calls.Markers(self.with_values().module.graph, self._calls)
-        report = engine.run(self.scope(), self.exit)
-        if self.program is not None and markers.needed:
-            markers.remove(self.scope(), exported_program.last_values(self.program, self.module, report.returned))
-        return report
+        return engine.run(self.with_values().with_markers().scope(), self.exit)
 
     def result(
-        self, mutated: Sequence[Node] = (), renamed: Renamed = None, *, functional: bool = False, inplace: bool = False
+        self,
+        mutated: Sequence[Node] = (),
+        dropped: Collection[int] = (),
+        *,
+        functional: bool = False,
+        inplace: bool = False,
     ) -> Any:
+        """The edited copy as the caller's type. With `inplace`, the caller's own object becomes it."""
         if self._is_edge:
-            renamed = composed(renamed, edge_dialect.restore_dialect(self.scope()))
+            edge_dialect.restore_dialect(self.scope())
         _drop_unused_subgraphs(self.module, module_of(self.original))
-        if self.program is not None:
-            module_calls.rename(self._calls, renamed or {})
-            built = exported_program.rebuilt(self.program, self.scope(), self._calls, mutated, functional=functional)
+        if self.program is None:
+            guards.assert_in_graph(self.scope(), self._fakes.assumed)
             if not inplace:
-                return built
-            vars(self.program).update(vars(built))
-            return self.program
-        guards.assert_in_graph(self.scope(), self._fakes.assumed)
+                return self.compiled()
+            uninterrupted(lambda: bare_graph.write_into(self.original.graph, self.module, module_of(self.original)))
+            return self.original
+        if self._markers is not None and self._markers.needed:
+            updates = {each.state: each.value for each in signature.mutations(self.program, self.module, mutated)}
+            self._markers.remove(self.scope(), updates)
+        built = exported_program.rebuilt(
+            self.program, self.scope(), self._calls, mutated, dropped, functional=functional
+        )
         if not inplace:
-            return self.compiled()
-        uninterrupted(self._take_over)
-        return self.original
-
-    def _take_over(self) -> None:
-        take_over(module_of(self.original), self.module)
-        recompile_all(module_of(self.original))
+            return built
+        vars(self.program).update(vars(built))
+        return self.program
 
 
 def _drop_unused_subgraphs(module: GraphModule, original: GraphModule) -> None:

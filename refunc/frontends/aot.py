@@ -12,6 +12,7 @@ import torch
 from torch.fx import GraphModule
 
 from refunc import _torch
+from refunc.calls import public
 from refunc.decompose.policy import Composites, Policy
 from refunc.decompose.table import Table
 from refunc.driver import examples
@@ -27,6 +28,7 @@ from refunc.ir.nested import leaves
 from refunc.ops import propagate
 
 
+@public
 def aot_export_module(
     mod: torch.nn.Module,
     args: Iterable[object],

@@ -21,7 +21,7 @@ from refunc import _torch
 from refunc._torch import pytree
 from refunc.decompose.policy import Guards, Policy
 from refunc.driver.run import run_stage
-from refunc.errors import FakeRunError, InputError, RefuncError, UnsupportedWriteError, refusal
+from refunc.errors import FakeRunError, InputError, RefuncError, UnsupportedWriteError
 from refunc.frontends import handover
 from refunc.frontends.dropout_fix import traced_truly
 from refunc.frontends.early_entries import EarlyEntries
@@ -139,17 +139,15 @@ class Runner:
         except FakeRunError as error:
             cause = f"the model cannot be captured ({error})."
         try:
-            opened = handover.Opened(with_entries, traced, fakes)
+            aten_trace = handover.AtenTrace(with_entries, traced, fakes)
         except FakeRunError as error:
             raise refused or error.__cause__ or error from None
-        if opened.backward_updates_inputs:
+        if aten_trace.backward_updates_inputs:
             raise UnsupportedWriteError(_BACKWARD_WRITES)
-        if refused:
-            opened.check_after(refused)
-        elif fault := opened.fault():
-            if mode.grad or self.pre_dispatch:  # The opened graph has neither the model's backward nor its composites.
-                raise refusal(fault[0], f"{fault[1]} The write is torch's to remove, since {cause}")
-            return run_stage(opened.graph, None, self.policy, inplace=True, mode=mode).graph
+        # The ATen trace has neither the model's backward nor its composite ops.
+        if not (refused or mode.grad or self.pre_dispatch) and aten_trace.fault():
+            return run_stage(aten_trace.graph, None, self.policy, inplace=True, mode=mode).graph
+        handover.allow(refused or cause, aten_trace)
         return None
 
     def _capture(self, model: Callable[..., object], traced: list[object], fakes: Fakes, mode: Mode) -> GraphModule:

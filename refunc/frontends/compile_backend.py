@@ -6,7 +6,6 @@ AOTAutograd gets Dynamo's graph without its writes, and a table whose entries ar
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -14,11 +13,12 @@ from torch.fx import GraphModule
 
 from refunc import _torch
 from refunc.aliasing import scan
+from refunc.calls import public
 from refunc.decompose.policy import Composites, Guards, Policy
 from refunc.decompose.table import Table, read_table
 from refunc.driver.reinplace import put_writes_back
 from refunc.driver.run import functionalize, run_stage
-from refunc.errors import FakeRunError, InputError, RefuncWarning, UnsupportedWriteError
+from refunc.errors import FakeRunError, InputError, UnsupportedWriteError, warn
 from refunc.frontends import handover, tracer_tables
 from refunc.frontends.aot_errors import failures_explained
 from refunc.frontends.early_entries import EarlyEntries
@@ -45,6 +45,7 @@ def backend(compiler: Compiler, *, decompositions: Table | None = None, keep: Se
     kept = None if keep is None else read_selection(keep, "keep")
     early = tracer_tables.missed_by_tracers(decompositions)
 
+    @public
     def refunc_backend(module: GraphModule, example_inputs: Sequence[object], **settings: object) -> object:
         settings, compiling = _taken_by(compiler, settings), False
 
@@ -110,21 +111,22 @@ def _taken_by(compiler: Compiler, settings: Mapping[str, object]) -> dict[str, o
             inspect.signature(compiler).bind_partial(**{name: value})
             taken[name] = value
         except TypeError:
-            warnings.warn(f"the compiler takes no `{name}`, so that of torch.compile is ignored", RefuncWarning, 1)
+            warn(f"the compiler takes no `{name}`, so that of torch.compile is ignored")
     return taken
 
 
 def _inference_mode_as_no_grad(module: GraphModule) -> None:
     """AOTAutograd fails on a view taken inside `inference_mode`, and leaves the thread in that mode."""
+    enter, leave = _torch.inference_mode_switches()
     for each in subgraphs.all_modules(module):
-        if not each.graph.find_nodes(op="call_function", target=_torch.ENTER_INFERENCE_MODE):
+        if not each.graph.find_nodes(op="call_function", target=enter):
             continue
         grad, outside = torch.is_grad_enabled(), {}
         for node in each.graph.nodes:
-            if node.target is _torch.ENTER_INFERENCE_MODE:
+            if node.target is enter:
                 outside[node] = grad
                 node.target, node.args = _torch.SET_GRAD_ENABLED, (not node.args[0],)
-            elif node.target is _torch.EXIT_INFERENCE_MODE:
+            elif node.target is leave:
                 node.target, node.args = _torch.SET_GRAD_ENABLED, (outside[node.args[0]],)
             if node.target is _torch.SET_GRAD_ENABLED:
                 grad = node.args[0]
@@ -150,10 +152,11 @@ def _for_autograd(module: GraphModule, example_inputs: Sequence[object], policy:
             for slot, given in zip(module.graph.find_nodes(op="placeholder"), example_inputs)
         ]
         try:
-            opened = handover.Opened(handover.interpreted(module), examples, Fakes(fake_mode_of(module)))
+            trace = handover.AtenTrace(handover.interpreted(module), examples, Fakes(fake_mode_of(module)))
         except FakeRunError as error:
             if writes:
                 raise refused from error
+            handover.allow(refused, None)
             return module, False
-        opened.check_after(refused)
-        return module, opened.backward_updates_inputs or opened.rebinds_inputs
+        handover.allow(refused, trace)
+        return module, trace.backward_updates_inputs or trace.rebinds_inputs

@@ -1,6 +1,6 @@
 """An inactive dropout returns its argument, but torch's tracers can take it for a copy.
 
-On torch 2.13, if the argument has gaps, the tracer then drops a later `contiguous` that eager needs.
+On torch 2.13, if the argument is non-dense, the tracer then drops a later `contiguous` that eager needs.
 """
 
 from __future__ import annotations

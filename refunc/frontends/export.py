@@ -12,6 +12,7 @@ import torch
 from torch.export import ExportedProgram
 
 from refunc import _torch
+from refunc.calls import public
 from refunc.decompose.policy import Policy
 from refunc.decompose.table import Table, read_table
 from refunc.driver.exported_program import private_copy
@@ -24,6 +25,7 @@ from refunc.ir.modules import state_of
 from refunc.ops.selection import Selection, read_selection
 
 
+@public
 def export(
     mod: torch.nn.Module,
     args: Sequence[object],

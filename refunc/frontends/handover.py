@@ -6,7 +6,6 @@ write as a plain op. Those writes are held against the faults that torch has.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
@@ -17,8 +16,19 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from refunc import _torch
 from refunc.aliasing import scan
 from refunc.aliasing.regions import aliases_of, inner_scopes
+from refunc.calls import tally
 from refunc.decompose.policy import Policy
-from refunc.errors import FakeRunError, RefuncError, RefuncWarning, UnsupportedWriteError, refusal
+from refunc.decompose.table import Table
+from refunc.driver import signature
+from refunc.errors import (
+    FakeRunError,
+    RefuncError,
+    TorchFaultError,
+    UnsupportedWriteError,
+    located,
+    refusal,
+    warn,
+)
 from refunc.frontends import dropout_fix
 from refunc.frontends.torch_faults import doubts, faults
 from refunc.ir.fakes import Fakes
@@ -26,6 +36,7 @@ from refunc.ir.nested import leaves
 from refunc.ir.scope import Placement, Scope
 from refunc.ir.sizes import SYMBOLIC
 from refunc.ops import subgraphs
+from refunc.ops.dead_code import lost_to_torch
 
 
 def like(fakes: Fakes, examples: Sequence[object]) -> list[object]:
@@ -48,7 +59,7 @@ def like(fakes: Fakes, examples: Sequence[object]) -> list[object]:
         return [whole(each) if isinstance(each, torch.Tensor) else each for each in examples]
 
 
-class Opened:
+class AtenTrace:
     """The plain ops that `function` comes down to, and those of its backward pass if the user wrote any of it.
 
     Raises `FakeRunError` if it cannot be traced.
@@ -89,14 +100,6 @@ class Opened:
         with _torch.isolated():
             return next(_faults(Scope(self.graph, self.fakes)), None)
 
-    def check_after(self, refused: RefuncError) -> None:
-        """Raise the stage's refusal again, unless torch can be trusted with the graph."""
-        if fault := self.fault():
-            raise UnsupportedWriteError(f"{refused}\nNor can torch take over: {refusal(*fault)}") from None
-        for module in subgraphs.all_modules(self.graph):
-            for doubt in doubts(module):
-                warnings.warn(doubt, RefuncWarning, stacklevel=1)
-
 
 def interpreted(module: GraphModule) -> Callable[..., object]:
     """The graph as a function whose trace keeps the source lines."""
@@ -126,39 +129,70 @@ def _faults(scope: Scope) -> Iterator[tuple[Node, str]]:
         yield from _faults(inner)
 
 
+def allow(cause: RefuncError | str, trace: AtenTrace | None) -> None:
+    """The one gate through which work passes to torch. It logs why, or raises if torch would get a write wrong.
+
+    `trace` shows the writes that are left to torch. None says that there are none.
+    """
+    if trace is not None and (fault := trace.fault()):
+        raise _no_way(cause, refusal(*fault))
+    for module in subgraphs.all_modules(trace.graph) if trace is not None else ():
+        for doubt in doubts(module):
+            warn(doubt)
+    tally().handovers.append(str(cause))
+
+
+def _no_way(cause: RefuncError | str, fault: object) -> TorchFaultError:
+    return TorchFaultError(f"{cause}\nNor can torch take over: {fault}")
+
+
+def retraced(
+    program: ExportedProgram,
+    cause: RefuncError | str,
+    table: Table | None,
+    triton_ops: bool = False,
+    *,
+    generator: bool = True,
+) -> ExportedProgram:
+    """What torch's own method makes of a program, unless that is known to be wrong.
+
+    `cause` is refunc's refusal, or for a program that has no write left, what only a trace can do.
+    """
+    module, trace = program.graph_module, None
+    if generator and (lost := lost_to_torch(module, retrace=True)):
+        raise _no_way(cause, f"it would drop the unread random op {located(lost)}\n  and so change every later one.")
+    if isinstance(cause, RefuncError):
+        examples = [slot.meta.get("val") for slot in module.graph.find_nodes(op="placeholder")]
+        try:
+            trace = AtenTrace(interpreted(module), examples, Scope(module).fakes)
+        except FakeRunError as error:
+            raise cause from error
+    allow(cause, trace)
+    with _torch.modes_restored():
+        result = _torch.STOCK_RUN_DECOMPOSITIONS(program, None if table is None else dict(table), triton_ops)
+    if trace is not None and _writes_back_in_turn(result):
+        raise _no_way(cause, "it would overwrite one input before it copies that into another.")
+    return result
+
+
 def functionalized_by_torch(
     program: ExportedProgram, policy: Policy, refused: UnsupportedWriteError
 ) -> ExportedProgram:
-    """What torch's own method makes of a program that the stage has refused, where that is right."""
-    module = program.graph_module
-    writes = [node for each in subgraphs.all_modules(module) for node in scan.suspects(each).writes]
+    """A program that the stage has refused, with its writes removed by torch."""
+    writes = [node for each in subgraphs.all_modules(program.graph_module) for node in scan.suspects(each).writes]
     if any(node.target in policy.table or (policy.keep and policy.keep(node)) for node in writes):
         raise refused  # torch would remove these writes in its own way.
-    if any(subgraphs.draws(node) and not node.users for node in module.graph.nodes):
-        raise refused  # torch would drop that draw, and so shift every later one.
-    examples = [slot.meta.get("val") for slot in module.graph.find_nodes(op="placeholder")]
     try:
-        Opened(interpreted(module), examples, Scope(module).fakes).check_after(refused)
-    except FakeRunError as error:
-        raise refused from error
-    try:
-        with _torch.modes_restored():
-            result = program.run_decompositions({})
+        return retraced(program, refused, {}, generator=not policy.for_runtime)
+    except RefuncError:
+        raise
     except Exception as error:
         raise refused from error
-    if _writes_back_in_turn(result):
-        raise refused
-    return result
 
 
 def _writes_back_in_turn(program: ExportedProgram) -> bool:
     """torch may give one written input as the new value of another, and then overwrite it first."""
-    signature, scope = program.graph_signature, Scope(program.graph_module)
-    updated = {**signature.buffers_to_mutate, **signature.parameters_to_mutate, **signature.user_inputs_to_mutate}
-    slots = dict(zip(program.graph.find_nodes(op="placeholder"), signature.input_specs))
+    updates, aliases = signature.mutations(program, program.graph_module), aliases_of(Scope(program.graph_module))
+    written = {each.state for each in updates}
     with _torch.isolated():
-        for value in program.graph.output_node().all_input_nodes:
-            spec = slots.get(aliases_of(scope).locate(value).root) if value.name in updated else None
-            if spec and (spec.target or spec.arg.name) in set(updated.values()) - {updated[value.name]}:
-                return True
-    return False
+        return any(aliases.locate(each.value).root in written - {each.state} for each in updates)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import warnings
 from collections.abc import Collection, Iterator, Mapping
 
 import torch
@@ -16,7 +15,7 @@ import torch
 from refunc import _torch
 from refunc._torch import pytree
 from refunc.driver.snapshot import Snapshot
-from refunc.errors import RefuncWarning, UnsupportedWriteError
+from refunc.errors import UnsupportedWriteError, warn
 from refunc.frontends.watch import Watch
 from refunc.ir.fakes import share_storage
 from refunc.ir.sizes import SYMBOLIC, same_shape
@@ -126,11 +125,9 @@ class StateChanges:
         if self.fixed:
             names = ", ".join(f"`{path}`" for path in self.fixed[:_MOST_NAMED])
             rest = f" and {len(self.fixed) - _MOST_NAMED} more" if len(self.fixed) > _MOST_NAMED else ""
-            warnings.warn(
+            warn(
                 f"the model changes {names}{rest}, but every call of the graph acts as this first one did. "
-                "If later calls depend on that state, keep it in a tensor of fixed shape that exists before the trace.",
-                RefuncWarning,
-                stacklevel=3,
+                "If later calls depend on that state, keep it in a tensor of fixed shape that exists before the trace."
             )
 
 

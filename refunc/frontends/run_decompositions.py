@@ -13,13 +13,14 @@ from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
 from refunc import _torch
+from refunc.calls import public
 from refunc.decompose import defaults
 from refunc.decompose.policy import Composites, Guards, Policy
 from refunc.decompose.table import Table
 from refunc.driver import module_calls
 from refunc.driver.early_writes import warn_of_early_writes
 from refunc.driver.run import run_stage
-from refunc.errors import InputError, UnsupportedWriteError
+from refunc.errors import InputError, TorchFaultError, UnsupportedWriteError, op_name
 from refunc.frontends import handover, tracer_tables
 from refunc.frontends.aot_errors import failures_explained
 from refunc.ir.modes import SWITCHES
@@ -27,18 +28,26 @@ from refunc.ops import effects, subgraphs
 from refunc.ops.higher_order.rules import rule_for
 
 
+@public
 def run_decompositions(
-    program: ExportedProgram, decomp_table: Table | None = None, decompose_custom_triton_ops: bool = False
+    program: ExportedProgram,
+    decomp_table: Table | None = None,
+    decompose_custom_triton_ops: bool = False,
+    *,
+    for_runtime: bool = False,
 ) -> ExportedProgram:
     """Drop-in for `ExportedProgram.run_decompositions` whose table may hold in-place code.
 
     The result has the form that torch's method gives, but nothing is traced again, so the nodes that
-    need no lowering keep their names and `meta`.
+    need no lowering keep their names and `meta`. With `for_runtime`, it keeps nothing that only eager's gradients,
+    strides or generator need.
     """
     if not isinstance(program, ExportedProgram):
         raise InputError(f"expected an ExportedProgram; got {type(program).__name__}")
     warn_of_early_writes(program)
-    own = Policy(tracer_tables.own_entries(decomp_table), guards=Guards.CHECKED, inlined=_is_inlined)
+    own = Policy(
+        tracer_tables.own_entries(decomp_table), guards=Guards.CHECKED, inlined=_is_inlined, for_runtime=for_runtime
+    )
     try:
         return _lowered(program, own, decomp_table, decompose_custom_triton_ops)
     except UnsupportedWriteError as refusal:
@@ -48,12 +57,11 @@ def run_decompositions(
 
 def _lowered(program: ExportedProgram, own: Policy, table: Table | None, triton_ops: bool) -> ExportedProgram:
     """`own` holds the entries that are not torch's."""
-    if _needs_torch(program):
+    if reason := _needs_a_trace(program):
         functional = run_stage(program, None, own).graph
-        if not _has_unread_draw(functional):
-            stock_table = None if table is None else tracer_tables.for_stock_tracer(table)
-            with failures_explained():
-                return functional.run_decompositions(stock_table, triton_ops)
+        stock_table = None if table is None else tracer_tables.for_stock_tracer(table)
+        with contextlib.suppress(TorchFaultError), failures_explained():  # Then refunc lowers what it can.
+            return handover.retraced(functional, reason, stock_table, triton_ops)
     entries = tracer_tables.originals(table).items()
     policy = dataclasses.replace(
         own,
@@ -65,9 +73,9 @@ def _lowered(program: ExportedProgram, own: Policy, table: Table | None, triton_
     result = run_stage(program, None, policy).graph
     # The order of the nodes keeps an effect in place without tokens too. torch's method fails on one in some
     # subgraphs, and leaves stale names in preserved call signatures.
-    if any(map(_has_ordered_effect, _targets(result))) and not (_has_unread_draw(result) or _preserves_calls(result)):
-        with contextlib.suppress(RuntimeError), _torch.modes_restored():
-            return result.run_decompositions({})
+    if any(map(_has_ordered_effect, _targets(result))) and not _preserves_calls(result):
+        with contextlib.suppress(RuntimeError, TorchFaultError):
+            return handover.retraced(result, "it adds the tokens for ordered effects", {})
     return result
 
 
@@ -87,12 +95,6 @@ def _targets(program: ExportedProgram) -> Iterable[object]:
     return {id(node.target): node.target for node in _nodes(program) if node.op == "call_function"}.values()
 
 
-def _has_unread_draw(program: ExportedProgram) -> bool:
-    """torch's method would drop it, and so shift every later draw."""
-    unread = (node for node in _nodes(program) if not any(user.users or user.op == "output" for user in node.users))
-    return any(map(subgraphs.draws, unread))
-
-
 def _preserves_calls(program: ExportedProgram) -> bool:
     return bool(module_calls.arguments(program.module_call_graph))
 
@@ -102,16 +104,15 @@ def _has_ordered_effect(target: object) -> bool:
     return isinstance(target, _torch.OpOverload | _torch.HigherOrderOperator) and _torch.has_side_effect(target)
 
 
-def _needs_torch(program: ExportedProgram) -> bool:
-    """Whether the program holds what only a trace takes apart: see notes/lowering.md."""
+def _needs_a_trace(program: ExportedProgram) -> str | None:
+    """What the program holds that only a trace takes apart: see notes/lowering.md."""
     if any(spec.kind in (InputKind.CUSTOM_OBJ, InputKind.TOKEN) for spec in program.graph_signature.input_specs):
-        return True
+        return "the program takes a script object or a token"
     inputs = (slot.meta.get("val") for slot in program.graph.find_nodes(op="placeholder"))
     if any(isinstance(each, torch.Tensor) and not isinstance(each, _torch.FakeTensor) for each in inputs):
-        return True
-    return any(map(_takes_a_trace, _targets(program)))
-
-
-def _takes_a_trace(target: object) -> bool:
-    rule = rule_for(target)
-    return rule.opaque if rule else effects.is_transform(target) or target in SWITCHES
+        return "the program holds a tensor subclass"
+    for target in _targets(program):
+        rule = rule_for(target)
+        if rule.opaque if rule else effects.is_transform(target) or target in SWITCHES:
+            return f"the program calls {op_name(target)}"
+    return None

@@ -11,20 +11,18 @@ from torch.fx import GraphModule, Node
 from refunc import _torch
 from refunc._torch import OpOverload
 from refunc.aliasing.graph import AliasGraph
+from refunc.aliasing.stride_readers import packet_of
 from refunc.errors import located
 from refunc.ir import overlap
 from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves
 from refunc.ir.sizes import same
-from refunc.ops import effects, subgraphs
+from refunc.ops import effects, subgraphs, traits
 from refunc.ops.effects import Kind
+from refunc.ops.traits import Trait
 
 aten = torch.ops.aten
-# These draw one number after the other, whatever the gaps between the elements.
-_DRAWN_IN_TURN = {aten.uniform_}
 _OVERLAP = "An operand overlaps the tensor that it writes, and torch reads the old values. Pass a clone."
-# Their results depend on the strides of a storage, which torch does not keep past a write.
-_STRIDED = {aten.as_strided, aten.as_strided_, aten.as_strided_scatter, aten.as_strided_copy, aten.resize_}
 
 
 def faults(aliases: AliasGraph, writes: Sequence[Node]) -> Iterator[tuple[Node, str]]:
@@ -61,11 +59,6 @@ def _written_by_kernel(node: Node) -> list[Node]:
     return kernel.written(node) if kernel else []
 
 
-def _packet(node: Node) -> object:
-    op = _torch.aten_op(node.target)
-    return op and op.overloadpacket
-
-
 def _layout(aliases: AliasGraph, node: Node) -> Layout | None:
     info = aliases.scope.info(node)
     return info if isinstance(info, Layout) and info.opaque is None else None
@@ -75,14 +68,14 @@ def _fault(aliases: AliasGraph, node: Node, op: OpOverload | None, target: Node)
     layout, location = _layout(aliases, target), aliases.locate(target)
     if layout is None:
         return None
-    if any(_packet(view) is aten.unfold for view in location.views):
+    if any(packet_of(view) is aten.unfold for view in location.views):
         return "torch zeroes the elements that `unfold` skips. Write to a slice instead."
     passed = filter(None, (_layout(aliases, each) for each in (target, *location.views)))
     if any(map(overlap.may_overlap_itself, passed)):
         return "It writes through elements that overlap, which torch adds up. Write one part at a time."
-    in_order = layout.is_contiguous or (_packet(node) in _DRAWN_IN_TURN and layout.dense.is_contiguous)
+    in_order = layout.is_contiguous or (traits.has(node, Trait.SAMPLES_IN_MEMORY_ORDER) and layout.dense.is_contiguous)
     if op and effects.is_random(op) and not in_order:
-        return "torch draws other numbers for a tensor with these strides. Draw into a contiguous one."
+        return "torch gives a tensor with these strides other random numbers. Fill a contiguous one."
     operands = {each: own for each in node.all_input_nodes if (own := _layout(aliases, each))}
     accumulates = op and effects.signature(op).outs and "dtype" in effects.signature(op).names
     if accumulates and any(own.dtype != layout.dtype for own in operands.values()):
@@ -128,7 +121,7 @@ def _write_across(aliases: AliasGraph, component: set[Node], view: Node, writes:
 def _depends_on_strides(aliases: AliasGraph, component: set[Node], first_write: Node) -> bool:
     position = aliases.scope.position
     readers = {user for node in component for user in node.users if position[user] > position[first_write]}
-    if not any(_packet(node) in _STRIDED for node in component | readers):
+    if not any(traits.has(node, Trait.TAKES_STRIDES) for node in component | readers):
         return False
     for node in component:
         layout = _layout(aliases, node)
@@ -136,7 +129,7 @@ def _depends_on_strides(aliases: AliasGraph, component: set[Node], first_write: 
             return True
         if (
             layout
-            and _packet(node) not in _STRIDED
+            and not traits.has(node, Trait.TAKES_STRIDES)
             and effects.kind_of(node) is Kind.WRITER
             and not layout.dense.is_contiguous
         ):
@@ -145,7 +138,7 @@ def _depends_on_strides(aliases: AliasGraph, component: set[Node], first_write: 
 
 
 def _lie_awkwardly(inputs: Sequence[Layout]) -> bool:
-    """Whether several inputs share a storage that none of them starts, or in which one leaves gaps."""
+    """Whether several inputs share a storage that none of them starts, or one of them is non-dense."""
     return len(inputs) > 1 and not (
         all(each.is_dense for each in inputs) and any(same(each.offset, 0) for each in inputs)
     )

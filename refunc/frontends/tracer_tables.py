@@ -57,8 +57,8 @@ def missed_by_tracers(table: Table | None, *, pre_dispatch: bool = False) -> dic
     def is_missed(op: Operator) -> bool:
         if not isinstance(op, OpOverload):
             return True  # A tracer that did call it would keep its writes.
-        opened = _torch.can_decompose(op) and not (pre_dispatch and _torch.is_preservable(op))
-        return opened or bool(effects.signature(op).written)
+        decomposed = _torch.can_decompose(op) and not (pre_dispatch and _torch.is_preservable(op))
+        return decomposed or bool(effects.signature(op).written)
 
     return {op: entry for op, entry in own_entries(table).items() if is_missed(op)}
 
@@ -80,7 +80,7 @@ class _Recordings(threading.local):
         if self._mode is not mode:
             self._mode, self._engines = mode, {}
         if keep_composites not in self._engines:
-            composites = Composites.KEPT if keep_composites else Composites.OPENED
+            composites = Composites.KEPT if keep_composites else Composites.DECOMPOSED
             self._engines[keep_composites] = (Engine(Policy(self._table, composites, Guards.TRACER)), Fakes(mode))
         return self._engines[keep_composites]
 
@@ -96,7 +96,7 @@ class _FunctionalEntry:
             return NotImplemented
         inputs = leaves((args, kwargs), (torch.Tensor, *SYMBOLIC))
         mode = _torch.active_fake_mode([_torch.bare(each) for each in inputs if torch.is_tensor(each)])
-        # Opened below functionalization, a composite op could bring writes of its own.
+        # Decomposed below functionalization, a composite op could bring writes of its own.
         above = _torch.tracing_before_dispatch() or any(isinstance(each, _torch.FunctionalTensor) for each in inputs)
         call = Call(*described((args, kwargs)))
         running.add(self.op)

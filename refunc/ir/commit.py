@@ -21,18 +21,8 @@ _NOT_PROVENANCE = frozenset(
 )
 
 
-# The new name of each node that an edit replaced, or None if there was no edit.
-Renamed = dict[str, str] | None
-
-
-def composed(first: Renamed, second: Renamed) -> Renamed:
-    if first is None or second is None:
-        return second if first is None else first
-    return second | {old: second.get(new, new) for old, new in first.items()}
-
-
-def commit(draft: Draft) -> dict[str, str]:
-    """Edit the graph, without generating code. Returns the new name of each replaced node."""
+def commit(draft: Draft) -> None:
+    """Edit the graph, without generating code."""
     nodes = list(draft.scope.position)
     calls = needed_calls(draft)
     reused = {value.reuses for value in calls}
@@ -53,7 +43,6 @@ def commit(draft: Draft) -> dict[str, str]:
     _erase(draft, reused, idle)
     for path, content in draft.replaced_attributes.items():
         draft.scope.module.set_submodule(path, content)
-    return {old.name: new.node.name for old, new in draft.replaced.items() if new and new.node}
 
 
 def needed_calls(draft: Draft) -> list[Value]:
@@ -109,6 +98,8 @@ def _describe(draft: Draft, value: Value, node: Node) -> None:
                 node.meta[key] = copy.copy(entry) if type(entry) in (dict, list) else entry
     if not isinstance(value.info, torch.nn.Module):
         node.meta["val"] = _fake_value(draft, value, node)
+    if value.annotations:
+        node.meta["custom"] = {**node.meta.get("custom", {}), **value.annotations}
     if value.reason:
         node.meta[REASON] = value.reason
     if value.bindings:

@@ -23,6 +23,7 @@ _CHANNELS_LAST = {4: (torch.channels_last, (0, 2, 3, 1)), 5: (torch.channels_las
 
 # Why a copy is made.
 STRIDES = "a reader depends on eager's strides"
+APART = "an output must not share storage with an input or another output"
 ROOM = "a broadcast value has no room for the write"
 
 
@@ -181,12 +182,12 @@ def as_complex(draft: Draft, pairs: Value) -> Value:
 def doubted(draft: Draft, value: Value) -> Value:
     """The value, with strides that cannot be relied on. Its other users may go on relying on them."""
     if value.target is None:
-        twin = Value(value.info, value.anchor, value.node)
-        twin.base, twin.grad = value.base, value.grad
+        copied = Value(value.info, value.anchor, value.node)
+        copied.base, copied.grad = value.base, value.grad
     else:
-        twin = draft.call(aten.alias.default, (value,), {}, value.layout, value) if value.base else value
-    twin.unsure = True
-    return twin
+        copied = draft.call(aten.alias.default, (value,), {}, value.layout, value) if value.base else value
+    copied.unsure = True
+    return copied
 
 
 def detach(draft: Draft, value: Value) -> Value:

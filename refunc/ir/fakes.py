@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from refunc import _torch
 from refunc._torch import FakeTensor, FakeTensorMode
-from refunc.errors import FakeRunError, RefuncError, Unsupported, brief
+from refunc.errors import FakeRunError, RefuncError, Unsupported, brief, check_torch_version
 from refunc.ir.layout import Layout, described, key_of
 from refunc.ir.nested import leaves, mapped
 from refunc.ir.sizes import SYMBOLIC, Int
@@ -100,6 +100,7 @@ class Fakes:
         except (RefuncError, Unsupported, FakeRunError):
             raise
         except Exception as error:
+            check_torch_version(error)
             raise FakeRunError(brief(error)) from error
 
     def infer(self, op: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> Inferred:

@@ -19,6 +19,7 @@ class Mode(NamedTuple):
     grad: bool = True
     autocast: tuple[tuple[str, torch.dtype | None], ...] = ()  # The devices it is on for.
     transforms: int = 0  # How many, such as vmap, are entered.
+    autograd: bool = True  # Whether anyone may ask the graph for gradients.
 
     def entering(self, autocast: Node) -> Mode:
         """The mode after a node whose first arguments are those of `torch.autocast`."""

@@ -10,9 +10,9 @@ from refunc import _torch
 
 def copy_module(module: GraphModule) -> GraphModule:
     """A copy whose graphs, at every depth, can be edited. Call `recompile_all` before running it."""
-    twin = _torch.module_around(module, _torch.copy_graph(module.graph))
-    _copy_subgraphs(twin)
-    return twin
+    copied = _torch.module_around(module, _torch.copy_graph(module.graph))
+    _copy_subgraphs(copied)
+    return copied
 
 
 def _copy_subgraphs(module: torch.nn.Module) -> None:
@@ -31,12 +31,6 @@ def recompile_all(module: GraphModule) -> None:
     for each in (module, *(child for container in containers for child in container.children())):
         if isinstance(each, GraphModule):
             each.recompile()
-
-
-def take_over(module: GraphModule, edited: GraphModule) -> None:
-    """Make `module` what its edited copy has become."""
-    vars(module).update(vars(edited))
-    _torch.adopt_graph(module, edited.graph)
 
 
 def state_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -100,10 +100,10 @@ def within(inner: Layout, parts: Sequence[Layout]) -> Answer:
     reached, end = _bytes_of(inner)
     for start, stop in sorted(_bytes_of(part) for part in parts if part.is_dense):
         reached = max(reached, stop) if start <= reached else reached
-    return Answer.YES if reached >= end or any(_avoids_gaps(inner, part) for part in parts) else Answer.NO
+    return Answer.YES if reached >= end or any(_stays_on_elements(inner, part) for part in parts) else Answer.NO
 
 
-def _avoids_gaps(inner: Layout, part: Layout) -> bool:
+def _stays_on_elements(inner: Layout, part: Layout) -> bool:
     (first, end), (start, stop) = _bytes_of(inner), _bytes_of(part)
     if first < start or end > stop:
         return False
@@ -114,8 +114,8 @@ def _avoids_gaps(inner: Layout, part: Layout) -> bool:
     for index, (count, step) in enumerate(axes):
         if step > filled:
             solid = False
-            gaps = [(1, filled + 1 - step, 0), (step, 2 - count, 0), *((s, 1 - n, 0) for n, s in axes[index + 1 :])]
-            if _can_sum(start + filled - first, own + gaps) is not Answer.NO:
+            holes = [(1, filled + 1 - step, 0), (step, 2 - count, 0), *((s, 1 - n, 0) for n, s in axes[index + 1 :])]
+            if _can_sum(start + filled - first, own + holes) is not Answer.NO:
                 return False
         elif step < filled and not solid:
             return False

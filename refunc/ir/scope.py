@@ -34,7 +34,7 @@ class Placement(NamedTuple):
 
 
 class Scope:
-    """A read-only picture of a graph. It is out of date once the graph is edited."""
+    """A graph, and caches of what has been worked out about it. After an edit, take a `renewed` one."""
 
     def __init__(
         self,
@@ -60,6 +60,11 @@ class Scope:
     def renewed(self) -> Scope:
         scope = Scope(self.module, self.fakes, self.initial_mode, self._placements, self._needs_grad)
         scope.is_subgraph = self.is_subgraph
+        return scope
+
+    def without_autograd(self) -> Scope:
+        scope = self.renewed()
+        scope.initial_mode = self.initial_mode._replace(autograd=False)
         return scope
 
     @cached_property
@@ -134,7 +139,7 @@ class Scope:
             sources += [self.attribute(node)] if node.op == "get_attr" else []
             return any(getattr(source, "requires_grad", False) for source in sources)
 
-        return self._needs_grad | set(filter(requires_grad, self.inputs))
+        return self._needs_grad | set(filter(requires_grad, self.inputs)) if self.initial_mode.autograd else set()
 
 
 def fetch(module: torch.nn.Module, path: str) -> Any:

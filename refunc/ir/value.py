@@ -31,7 +31,7 @@ class Value:
     """A node of the graph as it stands, or a call that may become one."""
 
     __slots__ = (
-        "anchor", "args", "base", "bindings", "grad", "info", "inputs", "kwargs",
+        "anchor", "annotations", "args", "base", "bindings", "grad", "info", "inputs", "kwargs",
         "layout", "live", "node", "origin", "reason", "reuses", "target", "unsure",
     )  # fmt: skip
 
@@ -52,6 +52,7 @@ class Value:
         self.reuses: Node | None = None  # The node to rewire, in place of making a new one.
         self.bindings: Bindings | None = None  # The data-dependent symbols that it introduces.
         self.reason: str | None = None  # Why it is there, if it only moves data.
+        self.annotations: Mapping[str, object] | None = None  # From `torch.fx.traceback.annotate`.
         self.live = False
         self.grad = False  # Whether gradients may flow into it.
         self.unsure = False  # Whether the real strides may differ from `layout`.

@@ -17,7 +17,7 @@ from refunc.ir.nested import leaves, mapped
 from refunc.ir.value import Value
 from refunc.ops import effects, relay
 from refunc.ops.higher_order.kernels import for_copying
-from refunc.ops.twins import Form, Named, unpacked
+from refunc.ops.out_of_place import Form, Named, unpacked
 
 
 @dataclass(frozen=True)

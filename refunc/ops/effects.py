@@ -17,67 +17,15 @@ from refunc.errors import Unsupported, UnsupportedWriteError, refusal
 from refunc.ir.modes import SWITCHES
 from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope, fetch
+from refunc.ops import traits
 from refunc.ops.higher_order.rule import Rule, Runs
 from refunc.ops.higher_order.rules import rule_for
+from refunc.ops.traits import HiddenWrite, Trait
 
 aten = torch.ops.aten
 
 _T = TypeVar("_T")
 
-
-class HiddenWrite(NamedTuple):
-    """Arguments that an op writes whatever its schema says, and only if the argument `switch` is true."""
-
-    arguments: tuple[str, ...]
-    switch: str | None = None
-
-
-STATISTICS = ("running_mean", "running_var")
-# By the qualified name of the op, as a build of torch may lack some.
-HIDDEN_WRITERS = {
-    "aten::batch_norm": HiddenWrite(STATISTICS, "training"),
-    "aten::native_batch_norm": HiddenWrite(STATISTICS, "training"),
-    "aten::_batch_norm_impl_index": HiddenWrite(STATISTICS, "training"),
-    "aten::cudnn_batch_norm": HiddenWrite(STATISTICS, "training"),
-    "aten::miopen_batch_norm": HiddenWrite(STATISTICS, "training"),
-    "aten::_native_batch_norm_legit": HiddenWrite(STATISTICS, "training"),
-    "aten::instance_norm": HiddenWrite(STATISTICS, "use_input_stats"),
-    "aten::batch_norm_update_stats": HiddenWrite(STATISTICS),
-    "aten::batch_norm_gather_stats": HiddenWrite(STATISTICS),
-    "aten::batch_norm_gather_stats_with_counts": HiddenWrite(STATISTICS),
-    "c10d::_allgather_base_": HiddenWrite(("output_tensor",)),
-    "c10d::_reduce_scatter_base_": HiddenWrite(("output_tensor",)),
-    "c10d::allgather_": HiddenWrite(("output_tensors",)),
-    "c10d::allgather_coalesced_": HiddenWrite(("output_lists",)),
-    "c10d::allgather_into_tensor_coalesced_": HiddenWrite(("outputs",)),
-    "c10d::allreduce_": HiddenWrite(("tensors",)),
-    "c10d::allreduce_coalesced_": HiddenWrite(("tensors",)),
-    "c10d::alltoall_": HiddenWrite(("output_tensors",)),
-    "c10d::alltoall_base_": HiddenWrite(("output",)),
-    "c10d::broadcast_": HiddenWrite(("tensors",)),
-    "c10d::gather_": HiddenWrite(("output_tensors",)),
-    "c10d::gather_into_tensor_": HiddenWrite(("output_tensor",)),
-    "c10d::recv_": HiddenWrite(("tensors",)),
-    "c10d::recv_any_source_": HiddenWrite(("tensors",)),
-    "c10d::reduce_": HiddenWrite(("tensors",)),
-    "c10d::reduce_scatter_": HiddenWrite(("output_tensors",)),
-    "c10d::reduce_scatter_tensor_coalesced_": HiddenWrite(("outputs",)),
-    "c10d::scatter_": HiddenWrite(("output_tensors",)),
-    "_c10d_functional::irecv": HiddenWrite(("tensor",)),
-    "_c10d_functional::batch_p2p_ops": HiddenWrite(("tensors",)),
-    "fsdp::all_gather_copy_in": HiddenWrite(("all_gather_output",)),
-    "inductor::accumulate_grad_": HiddenWrite(("variable", "variable_grad")),
-    "inductor::resize_storage_bytes_": HiddenWrite(("variable",)),
-    "symm_mem::nccl_put_with_signal": HiddenWrite(("tensor",)),
-    "symm_mem::nvshmem_put_with_signal": HiddenWrite(("tensor", "sigpad")),
-    "symm_mem::one_shot_all_reduce_copy": HiddenWrite(("symm_buffer",)),
-}
-# These may return a view of an argument, though their schemas do not say so, and no rule says which.
-HIDDEN_VIEWS = {
-    "aten::set", "aten::dequantize", "aten::_nested_compute_contiguous_strides_offsets", "prims::device_put",
-    "inductor::_alloc_from_pool", "inductor::_reinterpret_tensor", "symm_mem::get_remote_tensors",
-    "_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd", "c10d_functional::wait_tensor",
-}  # fmt: skip
 
 _UPDATING_OPERATORS = {
     getattr(operator, name)
@@ -127,8 +75,8 @@ def signature(op: OpOverload) -> Signature:
         outs=tuple(a.name for a in written if a.is_out),
         returns=tuple(map(returned, schema.returns)),
         metadata=torch.Tag.inplace_view in op.tags or op.overloadpacket is aten.set_,
-        hidden=HIDDEN_WRITERS.get(schema.name),
-        hides_view=schema.name in HIDDEN_VIEWS or (schema.name in HIDDEN_WRITERS and op.namespace != "aten"),
+        hidden=traits.hidden_write(op),
+        hides_view=traits.has(op, Trait.UNDECLARED_VIEW),
         writes_first=[a.name for a in written] == [a.name for a in schema.arguments[:1]] != [],
         random=torch.Tag.nondeterministic_seeded in op.tags,
     )

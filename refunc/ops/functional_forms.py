@@ -1,7 +1,7 @@
 """The functional form of one write.
 
-It is the op's twin, or for a custom op a wrapper. Rules cover only the ops that have no twin, or
-whose twin misleads.
+It is the op's out-of-place variant, or for a custom op a wrapper. Rules cover only the ops that have no such
+variant, or whose variant misleads.
 """
 
 from __future__ import annotations
@@ -18,14 +18,12 @@ from refunc.ir import emit
 from refunc.ir.draft import Draft
 from refunc.ir.sizes import same_shape
 from refunc.ir.value import Argument, Value
-from refunc.ops import effects
+from refunc.ops import effects, traits
 from refunc.ops.custom_ops import by_wrapping, can_wrap
-from refunc.ops.twins import Form, Named, by_twin, twin_arguments, twin_of
+from refunc.ops.out_of_place import Form, Named, by_variant, variant_arguments, variant_of
+from refunc.ops.traits import Trait
 
 aten = torch.ops.aten
-_FILLS = {aten.copy_, aten.fill_, aten.zero_, aten._foreach_zero_, aten._foreach_copy_, torch.ops.prims.copy_to}
-# They change autograd or allocator state, which no value can stand for.
-_STATEFUL = ("requires_grad_", "retain_grad", "set_data", "record_stream", "resize_storage_bytes_")
 
 
 Rule = Callable[[Draft, OpOverload, Named], Form]
@@ -51,21 +49,21 @@ def _rule_for(op: OpOverload) -> Rule:
     rule = _RULES.get(op) or (None if spec.outs else _RULES.get(op.overloadpacket))
     if rule is not None:
         return rule
-    if op.overloadpacket.__name__ in _STATEFUL or not spec.written:
+    if traits.has(op, Trait.NO_FUNCTIONAL_FORM) or not spec.written:
         return _refuse
-    if op.namespace == "aten" and twin_of(op):
-        return _by_writing_twin if spec.hidden else by_twin
+    if op.namespace == "aten" and variant_of(op):
+        return _by_writing_variant if spec.hidden else by_variant
     return by_wrapping if can_wrap(op) else _refuse
 
 
-def _by_writing_twin(draft: Draft, op: OpOverload, named: Named) -> Form:
-    """The twin of a batch norm's `out` overload may still update the statistics."""
-    twin, outs = twin_of(op), effects.signature(op).outs
-    assert twin is not None
-    args, kwargs = twin_arguments(twin, named)
-    if not effects.call_writes(twin.op, args, kwargs):
-        return by_twin(draft, op, named)
-    inner = compute(draft, twin.op, effects.by_name(twin.op, args, kwargs))
+def _by_writing_variant(draft: Draft, op: OpOverload, named: Named) -> Form:
+    """The variant of a batch norm's `out` overload may still update the statistics."""
+    variant, outs = variant_of(op), effects.signature(op).outs
+    assert variant is not None
+    args, kwargs = variant_arguments(variant, named)
+    if not effects.call_writes(variant.op, args, kwargs):
+        return by_variant(draft, op, named)
+    inner = compute(draft, variant.op, effects.by_name(variant.op, args, kwargs))
     return Form(dict(zip(outs, inner.results)) | inner.written, [None] * len(outs))
 
 
@@ -75,13 +73,13 @@ def _refuse(draft: Draft, op: OpOverload, named: Named) -> Form:
 
 def needs_expansion(op: OpOverload) -> bool:
     """Whether the op is better replaced by the ops that it calls."""
-    if not _torch.is_composite(op) or effects.signature(op).metadata or op.overloadpacket.__name__ in _STATEFUL:
+    if not _torch.is_composite(op) or effects.signature(op).metadata or traits.has(op, Trait.NO_FUNCTIONAL_FORM):
         return False
-    twin = twin_of(op) if _rule_for(op) is by_twin else None
-    if twin is None:
+    variant = variant_of(op) if _rule_for(op) is by_variant else None
+    if variant is None:
         return _rule_for(op) in (_refuse, by_wrapping)
-    # A composite twin may draw in another order, return its argument, or compute in another dtype.
-    return effects.is_random(op) or torch.Tag.maybe_aliasing_or_mutating in twin.op.tags
+    # A composite variant may sample in another order, return its argument, or compute in another dtype.
+    return effects.is_random(op) or torch.Tag.maybe_aliasing_or_mutating in variant.op.tags
 
 
 @functools.cache
@@ -91,7 +89,7 @@ def overwritten_names(op: OpOverload) -> tuple[str, ...]:
     if op.namespace not in ("aten", "prims"):
         return ()
     sampler = effects.is_random(op) and spec.written == ("self",) and "inplace" not in spec.names
-    return spec.written if op.overloadpacket in _FILLS or (sampler and "rrelu" not in op.name()) else spec.outs
+    return spec.written if traits.has(op, Trait.OVERWRITES) or (sampler and "rrelu" not in op.name()) else spec.outs
 
 
 def _form_of(*ops: object) -> Callable[[Rule], Rule]:
@@ -142,7 +140,7 @@ def _zero_each(draft: Draft, op: OpOverload, named: Named) -> Form:
     aten.randint.out, aten.randint.low_out, aten.randint.generator_out, aten.randint.low_generator_out,
 )  # fmt: skip
 def _in_memory_order(draft: Draft, op: OpOverload, named: Named) -> Form:
-    """The write draws in the target's memory order, but its twin always fills a contiguous tensor."""
+    """The write samples in the target's memory order, but its variant always fills a contiguous tensor."""
     name = effects.signature(op).written[0]
     target = named[name].info
     fits = same_shape([getattr(n, "info", n) for n in named.get("size", target.size)], target.size)
@@ -150,9 +148,9 @@ def _in_memory_order(draft: Draft, op: OpOverload, named: Named) -> Form:
     ordered = named | {name: emit.permute(draft, named[name], order)}
     if fits and "size" in named:
         ordered["size"] = [named["size"][dim] for dim in order]
-    if twin_of(op) is None:
+    if variant_of(op) is None:
         return _refuse(draft, op, named)
-    value = by_twin(draft, op, ordered).written[name]
+    value = by_variant(draft, op, ordered).written[name]
     return Form({name: emit.permute(draft, value, emit.inverse_order(order)) if fits else value}, [None])
 
 
@@ -171,17 +169,17 @@ def _fill_diagonal(draft: Draft, op: OpOverload, named: Named) -> Form:
         rows = draft.infer(aten.remainder.Scalar, rows, size[1] + 1)
     matches = (draft.infer(aten.eq.Tensor, rows, positions(dim)) for dim in range(1, len(size)))
     mask = functools.reduce(functools.partial(draft.infer, aten.logical_and.default), matches)
-    return by_twin(draft, aten.masked_fill_.Scalar, {"self": target, "mask": mask, "value": named["fill_value"]})
+    return by_variant(draft, aten.masked_fill_.Scalar, {"self": target, "mask": mask, "value": named["fill_value"]})
 
 
 @_form_of(aten.bernoulli.out)
 def _bernoulli_out(draft: Draft, op: OpOverload, named: Named) -> Form:
     out, chances = named["out"], named["self"]
     if not same_shape(out.layout.size, chances.layout.size):
-        return by_twin(draft, op, named)
+        return by_variant(draft, op, named)
     rest = {name: value for name, value in named.items() if name == "generator"}
-    drawn = by_twin(draft, aten.bernoulli_.Tensor, {"self": out, "p": chances, **rest})
-    return Form({"out": drawn.written["self"]}, [None])
+    sampled = by_variant(draft, aten.bernoulli_.Tensor, {"self": out, "p": chances, **rest})
+    return Form({"out": sampled.written["self"]}, [None])
 
 
 @_form_of(
@@ -189,18 +187,18 @@ def _bernoulli_out(draft: Draft, op: OpOverload, named: Named) -> Form:
     aten.cudnn_batch_norm, aten.miopen_batch_norm, aten.batch_norm_update_stats,
 )  # fmt: skip
 def _batch_norm(draft: Draft, op: OpOverload, named: Named) -> Form:
-    mean, var = (named.get(name) for name in effects.STATISTICS)
+    mean, var = (named.get(name) for name in traits.STATISTICS)
     momentum = named.get("momentum", named.get("exponential_average_factor"))
     eps = named.get("eps", named.get("epsilon", 1e-5))
     operands = (named["input"], named.get("weight"), named.get("bias"), mean or var, var or mean)
     call = draft.infer(
         aten._native_batch_norm_legit_functional.default, *operands, named.get("training", True), momentum, eps
     )
-    written = {name: draft.item(call, 3 + index) for index, name in enumerate(effects.STATISTICS)}
+    written = {name: draft.item(call, 3 + index) for index, name in enumerate(traits.STATISTICS)}
     count = len(effects.signature(op).returns)
     if op.overloadpacket not in (aten.batch_norm, aten.native_batch_norm, aten._native_batch_norm_legit):
         # These return more than the native kernel does. Without statistics they write nothing.
         call = draft.infer(
-            op, *(None if name in effects.STATISTICS else named[name] for name in effects.signature(op).names)
+            op, *(None if name in traits.STATISTICS else named[name] for name in effects.signature(op).names)
         )
     return Form(written, [draft.item(call, index) for index in range(count)])

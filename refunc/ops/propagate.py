@@ -15,11 +15,9 @@ from refunc.ir.layout import described, layout_of
 from refunc.ir.modes import SWITCHES
 from refunc.ir.nested import leaves, mapped
 from refunc.ir.scope import Placement, Scope
-from refunc.ops import effects, record, subgraphs
+from refunc.ops import effects, record, subgraphs, traits
 from refunc.ops.effects import Kind
-
-_RESHAPING = {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"}
-_RESHAPING |= {"resize_", "resize_as_", "set_"}
+from refunc.ops.traits import Trait
 
 
 def lacks_values(module: GraphModule) -> bool:
@@ -159,4 +157,4 @@ def _name_of(node: Node) -> str:
 
 
 def _reshapes(node: Node) -> bool:
-    return _name_of(node) in _RESHAPING or node.kwargs.get("out") is not None
+    return traits.has(node, Trait.CHANGES_METADATA) or node.kwargs.get("out") is not None

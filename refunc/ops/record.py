@@ -26,8 +26,9 @@ from refunc.ir.nested import leaves, mapped
 from refunc.ir.scope import Scope
 from refunc.ir.sizes import SYMBOLIC
 from refunc.ir.value import Argument, Target, Value
-from refunc.ops import effects
-from refunc.ops.recorder import SIZE_QUERIES, Keep, Recorder, Through
+from refunc.ops import effects, traits
+from refunc.ops.recorder import Keep, Recorder, Through
+from refunc.ops.traits import Trait
 
 VARIABLE = (Layout, *SYMBOLIC)
 
@@ -113,7 +114,7 @@ def record(
             node.meta["val"] = fakes.tensor(value.layout)
 
     def recorded() -> object:
-        with mode.autocasting(), _torch.below_autograd(), recorder:
+        with _torch.own_function_modes(), mode.autocasting(), _torch.below_autograd(), recorder:
             return function(*recorder_args, **recorder_kwargs)
 
     try:
@@ -153,7 +154,7 @@ def computes_size(node: Node) -> bool:
         return False
     op = _torch.aten_op(node.target)
     if op is not None:
-        return op.overloadpacket in SIZE_QUERIES
+        return traits.has(op, Trait.SIZE_QUERY)
     return node.target is not operator.getitem and not isinstance(node.target, _torch.HigherOrderOperator)
 
 

@@ -22,16 +22,17 @@ from refunc.ir.modes import DEFAULT_MODE, Mode
 from refunc.ir.nested import leaves, mapped
 from refunc.ir.sizes import SYMBOLIC, same_shape
 from refunc.ir.value import Argument, Target, Value
-from refunc.ops import effects
+from refunc.ops import effects, traits
+from refunc.ops.dead_code import must_run
 from refunc.ops.higher_order.rule import Runs
 from refunc.ops.higher_order.rules import rule_for
+from refunc.ops.traits import Trait
 
 aten = torch.ops.aten
 Keep = Callable[[OpOverload], bool]
 Through = Callable[[OpOverload], Callable[..., object] | None]
 # From a function and its described operands to a subgraph, and whether that writes.
 Subgraph = Callable[[Callable[..., object], Sequence[object]], tuple[GraphModule, bool]]
-SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
 _QUERIES = {torch.ops.prim.device.default, torch.ops.prim.layout.default}
 _DATA_DEPENDENT = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 _LIFTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
@@ -55,6 +56,7 @@ class Recorder(_torch.TorchDispatchMode):
         self._through, self._subgraph = through, subgraph
         # The symbols that have a source. Some of torch's entries hide those that `item` makes.
         self._bound = set(draft.fakes.shape_env.var_to_range if draft.fakes.shape_env else ())
+        self._outer_annotations = dict(_annotations())
         self._inside: list[OpOverload] = []  # The ops whose stand-ins are running.
         self._guards_count = not _torch.suppresses_guards(draft.fakes.shape_env)
         self._values: dict[int, tuple[torch.Tensor, Value]] = {}  # The tensor is held to keep its id.
@@ -84,7 +86,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.bind(fake, self._tensor_value(leaf))
         return fake
 
-    def _open(self, op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+    def _decompose(self, op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         """Autocast is masked in here. In eager it sees the calls inside, unless it has cast for the op as a whole."""
         outer = self.mode
         self.mode = DEFAULT_MODE if outer.casts(op) else outer
@@ -100,7 +102,7 @@ class Recorder(_torch.TorchDispatchMode):
         kwargs = kwargs or {}
         if isinstance(op, _torch.HigherOrderOperator):
             return self._higher_order(op, args, kwargs)
-        if op in _QUERIES or op.overloadpacket in SIZE_QUERIES:
+        if op in _QUERIES or traits.has(op, Trait.SIZE_QUERY):
             return op(*args, **kwargs)
         if op is aten.detach.default and _is_factory((made := self._tensor_value(args[0])).target):
             self.bind(result := op(*args), made)  # Python's factory functions add this detach.
@@ -115,7 +117,7 @@ class Recorder(_torch.TorchDispatchMode):
             if result is not NotImplemented:
                 return result
         if _torch.is_composite(op) and not self.keep(op) and op is not aten.detach_.default:
-            return self._open(op, args, kwargs)
+            return self._decompose(op, args, kwargs)
         given, named = mapped(self.value_of, (args, kwargs))
         if op in _LIFTS and not isinstance(args[0], _torch.FakeTensor):
             result = op(*args)  # A literal is a new tensor on every call.
@@ -196,6 +198,8 @@ class Recorder(_torch.TorchDispatchMode):
         elif call.target is aten._local_scalar_dense.default and isinstance(result, SYMBOLIC):
             self.draft.introduce(call, dict.fromkeys(result.node.expr.free_symbols - self._bound, ()))
         self._bound.update(call.bindings or ())
+        if (annotations := _annotations()) != self._outer_annotations:
+            call.annotations = dict(annotations)
         self.bind(result, call)
         return result
 
@@ -218,16 +222,14 @@ def _is_plain(op: OpOverload, result: _torch.FakeTensor, arguments: Sequence[tor
     return fresh and op.namespace == "aten" and not any(tag in op.tags for tag in _DATA_DEPENDENT)
 
 
+def _annotations() -> Mapping[str, object]:
+    return torch.fx.traceback.get_current_meta().get("custom", {})
+
+
 def _is_factory(op: object) -> bool:
     return (
         isinstance(op, OpOverload) and op is not aten._to_copy.default and "pin_memory" in effects.signature(op).names
     )
-
-
-def must_run(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
-    """Whether the call matters even if its result is unused."""
-    silent = not _torch.schema(op).returns
-    return silent or effects.is_random(op) or effects.call_writes(op, args, kwargs) or _torch.has_side_effect(op)
 
 
 def _calling_line() -> SourceLine | None:

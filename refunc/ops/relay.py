@@ -19,7 +19,7 @@ from refunc.errors import Unsupported
 from refunc.ir.layout import Layout
 from refunc.ir.nested import mapped
 from refunc.ir.value import Value
-from refunc.ops.twins import Named
+from refunc.ops.out_of_place import Named
 
 
 @torch.library.custom_op("refunc::call_", mutates_args=("written",))

@@ -24,7 +24,7 @@ aten = torch.ops.aten
 
 
 def steps_between(scope: Scope, base: Layout, target: Layout) -> list[Step] | None:
-    """None if `target` is not within `base`, or `base` has gaps that plain steps cannot skip."""
+    """None if `target` is not within `base`, or `base` is non-dense in a way that plain steps cannot follow."""
     if base.same_elements(target):
         return []
     if base.bits != target.bits or base.dtype != target.dtype:

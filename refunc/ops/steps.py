@@ -45,12 +45,12 @@ class Step:
 
     @property
     def bounds(self) -> Bounds | None:
-        """The range of one dimension that it fills, if that is fixed and has no gaps."""
+        """The range of one dimension that it fills, if that is fixed and has a step of 1."""
         return None
 
-    def changes_at_size_one(self, parent: Layout) -> bool:
-        """Whether the view has another shape than was traced, if a dynamic size of its parent is 1."""
-        return False
+    def deciding_sizes(self, parent: Layout) -> list[Int]:
+        """The dynamic sizes of its parent at which, if they are 1, the view has another shape than was traced."""
+        return []
 
     def overshoot(self, parent: Layout, view: Layout) -> Int:
         """How far past eager's offset the layout starts if the view is empty. Layouts omit it, to keep proofs easy."""
@@ -143,8 +143,9 @@ class Slice(Step):
             return Bounds(self.dim, self.start, self.end)
         return None
 
-    def changes_at_size_one(self, parent: Layout) -> bool:
-        return type(self.length) is int and self.length > 1 and may_be_one(parent.size[self.dim])
+    def deciding_sizes(self, parent: Layout) -> list[Int]:
+        whole = parent.size[self.dim]
+        return [whole] if type(self.length) is int and self.length > 1 and may_be_one(whole) else []
 
     def overshoot(self, parent: Layout, view: Layout) -> Int:
         past = self.start - parent.size[self.dim]
@@ -210,8 +211,8 @@ class Squeeze(Reshape):
 
     dims: tuple[int, ...]
 
-    def changes_at_size_one(self, parent: Layout) -> bool:
-        return True
+    def deciding_sizes(self, parent: Layout) -> list[Int]:
+        return [parent.size[dim] for dim in self.dims if may_be_one(parent.size[dim])]
 
     def apply(self, draft: Draft, parent: Value) -> Value:
         return draft.infer(aten.squeeze.dims, parent, list(self.dims))

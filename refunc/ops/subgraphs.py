@@ -141,13 +141,5 @@ def _bodies(module: GraphModule) -> list[GraphModule]:
     return [body_of(each) for node in higher_order_nodes(module) for each in flow_of(node).bodies]
 
 
-def draws(node: Node) -> bool:
-    """Whether the call, or a subgraph of it, takes random numbers."""
-    if op := _torch.aten_op(node.target):
-        return effects.is_random(op)
-    bodies = flow_of(node).bodies if name_of(node) else ()
-    return any(draws(inner) for body in bodies for inner in body_of(body).graph.nodes)
-
-
 def tensor_arguments(node: Node) -> list[Node]:
     return [each for each in leaves((node.args, node.kwargs), Node) if not effects.is_subgraph(each)]

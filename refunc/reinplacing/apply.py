@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
 
 import torch
 from torch.fx import Node
@@ -11,6 +10,7 @@ from torch.fx import Node
 from refunc import _torch
 from refunc.aliasing.links import picked
 from refunc.aliasing.liveness import Liveness
+from refunc.aliasing.views import View
 from refunc.ir.commit import commit
 from refunc.ir.draft import Draft
 from refunc.ir.layout import Layout
@@ -18,19 +18,18 @@ from refunc.ir.nested import leaves, mapped
 from refunc.ir.scope import Scope, is_input
 from refunc.ir.value import Value
 from refunc.ops import effects, subgraphs
+from refunc.ops.dead_code import eliminate_dead_code
 from refunc.reinplacing import wrappers
 from refunc.reinplacing.plan import Plan
 from refunc.reinplacing.runtime import Runtime, Values
 from refunc.reinplacing.sweep import InPlace
-from refunc.reinplacing.updates import Part
 
 
-def apply_plan(plan: Plan, runtime: Runtime, watched: Iterable[str] = ()) -> dict[str, str]:
-    """Edit the graph, and return the new name of each replaced node. The nodes named in `watched` are needed."""
+def apply_plan(plan: Plan, runtime: Runtime) -> None:
     for inner in plan.inner:
         apply_plan(inner, runtime)
     if not plan.updates and not plan.finished:
-        return {}
+        return
     scope, liveness = plan.aliases.scope, Liveness(plan.aliases)
     _store_values(liveness, plan)
     draft = Draft(scope.renewed())
@@ -55,13 +54,8 @@ def apply_plan(plan: Plan, runtime: Runtime, watched: Iterable[str] = ()) -> dic
         results = (states.get(slot, each) for slot, each in enumerate(subgraphs.results_of(scope.module)))
         draft.rewire(scope.graph.output_node(), (_torch.map_nodes(tuple(results), value),), {})
     spare = {node for node in _helpers(liveness, plan, draft) if node.users}
-    renamed = commit(draft)
-    spare |= {call.node for call in draft.calls if call.node and not call.node.is_impure()}
-    needed = {renamed.get(name, name) for name in watched}
-    for node in reversed(scope.graph.nodes) if spare else ():
-        if node in spare and not node.users and node.name not in needed:
-            scope.graph.erase_node(node)
-    return renamed
+    commit(draft)
+    eliminate_dead_code(scope.graph, spare | {call.node for call in draft.calls if call.node})
 
 
 def _draft_update(draft: Draft, value: Values, liveness: Liveness, runtime: Runtime, decision: InPlace) -> None:
@@ -87,7 +81,7 @@ def _draft_update(draft: Draft, value: Values, liveness: Liveness, runtime: Runt
 def _store_values(liveness: Liveness, plan: Plan) -> None:
     """Give each node that has moved a fake value in its new storage."""
     scope = liveness.scope
-    targets: dict[Node, Part | None] = {}
+    targets: dict[Node, View | None] = {}
     for decision in plan.updates:
         for slot, pickers in (liveness.pickers(decision.update.node) or {}).items():
             targets.update(dict.fromkeys(pickers, decision.update.targets.get(slot)))
@@ -96,7 +90,7 @@ def _store_values(liveness: Liveness, plan: Plan) -> None:
         if pick and not target:
             node.meta["val"] = pick[0].meta["val"][pick[1]]
             continue
-        sources = [target.base] if target else liveness.aliases.sources(node)
+        sources = [target.source] if target else liveness.aliases.sources(node)
         within = next(iter(leaves([each.meta.get("val") for each in sources], torch.Tensor)), None)
         make = functools.partial(_fake_value, scope, within)
         node.meta["val"] = mapped(make, plan.infos[node])

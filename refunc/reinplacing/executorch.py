@@ -17,9 +17,10 @@ from torch.fx import Node
 from refunc import _torch
 from refunc._torch import OpOverload
 from refunc.aliasing.graph import AliasGraph
-from refunc.aliasing.links import Sharing, View
+from refunc.aliasing.links import Sharing
 from refunc.aliasing.liveness import Place
 from refunc.aliasing.regions import aliases_of
+from refunc.aliasing.views import View
 from refunc.ir.draft import Draft
 from refunc.ir.layout import Info, Layout
 from refunc.ir.nested import leaves
@@ -30,7 +31,7 @@ from refunc.ops import view_rules
 from refunc.ops.selection import Selector
 from refunc.ops.steps import Reshape, Select, Slice, Step
 from refunc.reinplacing.runtime import Runtime, Values
-from refunc.reinplacing.updates import Call, Part
+from refunc.reinplacing.updates import Call
 
 aten = torch.ops.aten
 _VIEW_COPIES = {
@@ -78,7 +79,7 @@ class Portable(Runtime):
             )
         return scope.cache[Portable]
 
-    def lack(self, scope: Scope, call: Call, places: Mapping[Part, Place]) -> str | None:
+    def lack(self, scope: Scope, call: Call, places: Mapping[View, Place]) -> str | None:
         if call.op not in (aten.copy_.default, aten.index_put_.default, aten.index_copy_.default):
             return f"the runtime lacks {call.op}"
         place = places[call.named["self"]]
@@ -97,11 +98,11 @@ class Portable(Runtime):
         dim = _dim_of_state(box, view, indexed.dim)
         return None if dim is not None and box.is_full(dim) else "the runtime can index only a whole dimension of state"
 
-    def view(self, draft: Draft, values: Values, part: Part, place: Place) -> Value:
+    def view(self, draft: Draft, values: Values, part: View, place: Place) -> Value:
         route = place.route()
         assert route is not None
-        value, layout = values(route[0]), place.path()[-2].layout
-        for step in route[1]:
+        value, layout = values(route.source), place.path()[-2].layout
+        for step in route.steps:
             layout = layout and step.layout(draft.scope, layout)
             assert layout is not None
             if isinstance(step, Select):
@@ -115,7 +116,7 @@ class Portable(Runtime):
 
     def can_take(self, place: Place) -> bool:
         route = place.route()
-        return route is not None and all(isinstance(step, Select | Slice | Reshape) for step in route[1])
+        return route is not None and all(isinstance(step, Select | Slice | Reshape) for step in route.steps)
 
     def read(self, draft: Draft, values: Values, node: Node) -> Value | None:
         """To pick a few positions of one layer, pick them from all layers first. A layer is a copy here."""
@@ -135,7 +136,7 @@ class Portable(Runtime):
         picked = self._call(draft, aten.index_select.default, state, dim + (dim >= along), index, size=size)
         return self._call(draft, aten.select_copy.int, picked, along, position, size=result.size)
 
-    def write(self, draft: Draft, values: Values, call: Call, places: Mapping[Part, Place], results: Info) -> Value:
+    def write(self, draft: Draft, values: Values, call: Call, places: Mapping[View, Place], results: Info) -> Value:
         place = places[call.named["self"]]
         box, view = _box_of(place), place.layout
         assert box is not None and view is not None
@@ -228,7 +229,7 @@ def _box_of(place: Place) -> _Box | None:
     route, whole = place.route(), place.path()[-2].layout
     if route is None or whole is None or not whole.is_contiguous:
         return None
-    box = _Box(route[0], whole, [0] * whole.rank, whole.size)
+    box = _Box(route.source, whole, [0] * whole.rank, whole.size)
     for each in place.path()[-3::-1]:
         step, parent = each.step, each.parent.layout if each.parent else None
         if parent is None or each.layout is None:

@@ -18,12 +18,13 @@ from refunc.aliasing.graph import AliasGraph
 from refunc.aliasing.links import picked
 from refunc.aliasing.liveness import Liveness
 from refunc.aliasing.subgraph_links import inner_scope
+from refunc.aliasing.views import View
 from refunc.ir.scope import Scope, is_input
 from refunc.ir.sizes import same_shape
 from refunc.ops import subgraphs
 from refunc.ops.higher_order.rule import Runs
 from refunc.reinplacing import wrappers
-from refunc.reinplacing.updates import JOINS, Part, Update, update_of
+from refunc.reinplacing.updates import JOINS, Update, update_of
 
 aten = torch.ops.aten
 
@@ -86,7 +87,7 @@ def region_of(aliases: AliasGraph, node: Node) -> tuple[AliasGraph, list[WriteBa
 def _by_region(aliases: AliasGraph, node: Node) -> Update | None:
     inner, updated = region_of(aliases, node) or (aliases, [])
     operands = dict(zip(inner.scope.graph.find_nodes(op="placeholder"), subgraphs.flow_of(node).operands))
-    targets = {each.slot: Part(operand) for each in updated if isinstance(operand := operands[each.state], Node)}
+    targets = {each.slot: View(operand) for each in updated if isinstance(operand := operands[each.state], Node)}
     return Update(node, targets, is_region=True) if targets else None
 
 
@@ -124,7 +125,7 @@ class _Ideal:
     def __init__(self, liveness: Liveness) -> None:
         self.liveness, self.scope, self.place_of = liveness, liveness.scope, liveness.place_of
         self.updates: dict[Node, Update] = {}
-        self.targets: dict[Node, Part] = {}  # Of each of their results.
+        self.targets: dict[Node, View] = {}  # Of each of their results.
         for node in self.scope.position:
             if node.op == "call_function" and node.users and (update := find_update(liveness, node)):
                 self.updates[node] = update
@@ -132,7 +133,7 @@ class _Ideal:
                 for slot, target in update.targets.items():
                     for result in pickers.get(slot, ()):
                         self.targets[result] = target
-                        liveness.move(result, self.place_of(target.base, target.steps))
+                        liveness.move(result, self.place_of(target.source, target.steps))
 
     def root(self, tensor: Node) -> Node:
         return self.liveness.aliases.locate(tensor).root
@@ -149,11 +150,11 @@ class _Ideal:
             route = self.place_of(result).route()
             if (
                 route
-                and route[0].op == "placeholder"
+                and route.source.op == "placeholder"
                 and self.root(result) in self.targets
-                and self.lies_at(result, route[0])
+                and self.lies_at(result, route.source)
             ):
-                found[route[0]] = WriteBack(route[0], result, output, slot)
+                found[route.source] = WriteBack(route.source, result, output, slot)
         return list(found.values())
 
     def chain(
@@ -165,7 +166,7 @@ class _Ideal:
             if result in self.targets and result not in followed and not until(result):
                 followed.add(result)
                 update = self.updates[_maker(self.scope, result)]
-                bases = [] if _torch.aten_op(update.node.target) in JOINS else [self.targets[result].base]
+                bases = [] if _torch.aten_op(update.node.target) in JOINS else [self.targets[result].source]
                 pending += [
                     self.root(each) for each in (*bases, *self._placed(update)) if self.place_of(each).top is top
                 ]
@@ -174,8 +175,8 @@ class _Ideal:
     def feeders(self, scatter: Update, followed: set[Node]) -> Iterator[Node]:
         """The results that compute a piece of the scatter from the very elements that it replaces."""
         target, position = next(iter(scatter.targets.values())), self.scope.position
-        whole = self.place_of(target.base, target.steps)
-        born = math.inf if _torch.aten_op(scatter.node.target) in JOINS else position[self.root(target.base)]
+        whole = self.place_of(target.source, target.steps)
+        born = math.inf if _torch.aten_op(scatter.node.target) in JOINS else position[self.root(target.source)]
 
         def is_base(result: Node) -> bool:
             return position[result] <= born and whole.is_within(self.place_of(result))
@@ -187,10 +188,10 @@ class _Ideal:
         """The steps that compute an operand as large as the state, each from the one before alone."""
         if update.call is None or not update.call.written:
             return
-        size = self.scope.layout(update.call.written[0].base).size
+        size = self.scope.layout(update.call.written[0].source).size
         for step in update.call.operands:
             while step in self.updates and step in self.targets and self.updates[step].call and len(step.users) == 1:
-                before = self.targets[step].base
+                before = self.targets[step].source
                 is_own = len(before.users) == 1 and not is_input(self.root(before)) and before is self.root(before)
                 if not is_own or not same_shape(self.scope.layout(step).size, size):
                     break
@@ -206,4 +207,4 @@ class _Ideal:
 
     def _placed(self, update: Update) -> list[Node]:
         place_of = self.place_of
-        return [source for part, source in update.pieces if place_of(source).is_same(place_of(part.base, part.steps))]
+        return [source for part, source in update.pieces if place_of(source).is_same(place_of(part.source, part.steps))]

@@ -14,8 +14,9 @@ import torch
 from torch.fx import Node
 
 from refunc import _torch
-from refunc.aliasing.links import View, picked
+from refunc.aliasing.links import picked
 from refunc.aliasing.liveness import Liveness, Place, Use
+from refunc.aliasing.views import View
 from refunc.errors import FakeRunError
 from refunc.ir.fakes import is_symbolic, share_storage
 from refunc.ir.layout import Layout

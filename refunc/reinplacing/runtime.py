@@ -13,6 +13,7 @@ from refunc._torch import OpOverload
 from refunc.aliasing.graph import AliasGraph
 from refunc.aliasing.liveness import Place
 from refunc.aliasing.regions import aliases_of
+from refunc.aliasing.views import View
 from refunc.ir.draft import Draft
 from refunc.ir.layout import Info
 from refunc.ir.nested import mapped
@@ -21,7 +22,7 @@ from refunc.ir.value import Value
 from refunc.ops import effects
 from refunc.ops.selection import Selector
 from refunc.ops.steps import Anywhere
-from refunc.reinplacing.updates import Call, Part
+from refunc.reinplacing.updates import Call
 
 aten = torch.ops.aten
 Values = Callable[[Node], Value]  # What stands for each node of the graph by now.
@@ -40,7 +41,7 @@ class Runtime:
     def aliases(self, scope: Scope) -> AliasGraph:
         return aliases_of(scope)
 
-    def lack(self, scope: Scope, call: Call, places: Mapping[Part, Place]) -> str | None:
+    def lack(self, scope: Scope, call: Call, places: Mapping[View, Place]) -> str | None:
         """Why the runtime cannot make this call."""
         if self._selects is None or self._selects(_as_node(scope, call, places)):
             return None
@@ -50,10 +51,10 @@ class Runtime:
         """Whether `view` can give a tensor for this place."""
         return True
 
-    def view(self, draft: Draft, values: Values, part: Part, place: Place) -> Value:
+    def view(self, draft: Draft, values: Values, part: View, place: Place) -> Value:
         """Draft the part as a tensor, with the contents that it has by now."""
         if part not in draft.memo:
-            value = values(part.base)
+            value = values(part.source)
             for step in part.steps:
                 value = _strided(draft, value, step) if isinstance(step, Anywhere) else step.apply(draft, value)
             draft.memo[part] = value
@@ -63,11 +64,11 @@ class Runtime:
         """Draft a cheaper form of a call that reads an updated view, if the runtime has one."""
         return None
 
-    def write(self, draft: Draft, values: Values, call: Call, places: Mapping[Part, Place], results: Info) -> Value:
+    def write(self, draft: Draft, values: Values, call: Call, places: Mapping[View, Place], results: Info) -> Value:
         """Draft the call. `results` are those that it has besides its target."""
 
         def value(leaf: object) -> object:
-            if isinstance(leaf, Part):
+            if isinstance(leaf, View):
                 return self.view(draft, values, leaf, places[leaf])
             return values(leaf) if isinstance(leaf, Node) else leaf
 
@@ -94,15 +95,15 @@ def _strided(draft: Draft, value: Value, step: Anywhere) -> Value:
     return draft.call(aten.as_strided.default, args, {}, step.layout(draft.scope, value.layout), value)
 
 
-def _as_node(scope: Scope, call: Call, places: Mapping[Part, Place]) -> Node:
+def _as_node(scope: Scope, call: Call, places: Mapping[View, Place]) -> Node:
     """The call in a graph of its own, with fake values, for a selection to look at."""
     graph = Graph()
 
     def slot(leaf: object) -> object:
-        if not isinstance(leaf, Part | Node):
+        if not isinstance(leaf, View | Node):
             return leaf
-        node = graph.placeholder((leaf.base if isinstance(leaf, Part) else leaf).name)
-        node.meta["val"] = scope.fakes.materialize(places[leaf].layout if isinstance(leaf, Part) else scope.info(leaf))
+        node = graph.placeholder((leaf.source if isinstance(leaf, View) else leaf).name)
+        node.meta["val"] = scope.fakes.materialize(places[leaf].layout if isinstance(leaf, View) else scope.info(leaf))
         return node
 
     args, kwargs = arranged(call.op, mapped(slot, dict(call.named)))

@@ -10,31 +10,32 @@ from torch.fx import Node
 
 from refunc import _torch
 from refunc.aliasing.graph import AliasGraph
-from refunc.aliasing.links import Slot, View, picked
-from refunc.aliasing.stride_readers import STORAGE_READERS, packet_of, tolerates
+from refunc.aliasing.links import Slot, picked
+from refunc.aliasing.stride_readers import packet_of, tolerates
+from refunc.aliasing.views import View
 from refunc.errors import FakeRunError
 from refunc.ir.layout import Info, Layout
 from refunc.ir.nested import leaves
 from refunc.ir.overlap import may_overlap_itself
-from refunc.ops import subgraphs, view_rules
+from refunc.ops import subgraphs, traits, view_rules
 from refunc.ops.step_search import follow
 from refunc.ops.steps import Anywhere
+from refunc.ops.traits import Trait
 from refunc.reinplacing import wrappers
 from refunc.reinplacing.updates import JOINS, SCATTERED_VIEWS
 
 aten = torch.ops.aten
 # Their result has the strides and the offset of their first argument, in a copy of its whole storage.
 _LAYOUT_KEEPERS = {*SCATTERED_VIEWS, aten.copy.default}
-_IN_MEMORY_ORDER = (aten.uniform.default, aten.bernoulli.p)  # Whatever gaps their target has, unlike `normal`.
 
 
 def keeps_layout(node: Node) -> bool:
     return _torch.aten_op(node.target) in _LAYOUT_KEEPERS or wrappers.is_wrapper(node)
 
 
-def draws_alike(node: Node, a: Layout, b: Layout) -> bool:
-    """Whether a sampler fills these two layouts with the same draws."""
-    if _torch.aten_op(node.target) in _IN_MEMORY_ORDER:
+def samples_alike(node: Node, a: Layout, b: Layout) -> bool:
+    """Whether a random op fills these two layouts with the same numbers."""
+    if traits.has(node, Trait.SAMPLES_IN_MEMORY_ORDER):
         return a.dense.same_strides(b.dense) and not may_overlap_itself(a) and not may_overlap_itself(b)
     return a.is_dense and a.same_strides(b)
 
@@ -118,8 +119,8 @@ class Relayout:
         # A join is contiguous unless all its pieces are channels-last. Asking it again would cost its width.
         if op in JOINS and (self.scope.layout(node).rank not in (4, 5) or all(map(_stays_row_major, pairs))):
             return True
-        if op in _IN_MEMORY_ORDER:
-            return not restrided or all(draws_alike(node, *pair) for pair in pairs)
+        if traits.has(node, Trait.SAMPLES_IN_MEMORY_ORDER):
+            return not restrided or all(samples_alike(node, *pair) for pair in pairs)
         if restrided and op not in view_rules.RULES and not self._tolerates(node, bool(views)):
             return False
         if wrappers.is_wrapper(node) and (displaced or shifted):
@@ -127,16 +128,13 @@ class Relayout:
         return self._follow_views(node, views) if views else True
 
     def _finds_by_storage(self, node: Node, changed: Mapping[Node, Info], restrided: bool) -> bool:
-        if packet_of(node) in STORAGE_READERS:
+        if traits.has(node, Trait.READS_STORAGE):
             link = self.aliases.link(node, None)
             relative = isinstance(link, View) and all(s.relative for s in link.steps if isinstance(s, Anywhere))
             return node.all_input_nodes[0] in changed and (restrided or not relative)
         bodies = map(subgraphs.body_of, subgraphs.flow_of(node).bodies) if subgraphs.name_of(node) else ()
         inner = (each for body in bodies for module in subgraphs.all_modules(body) for each in module.graph.nodes)
-        by_name = node.op == "call_method" and "strided" in str(node.target)
-        return by_name or any(
-            packet_of(n) in STORAGE_READERS or wrappers.counts_from_storage(n) for n in (node, *inner)
-        )
+        return any(traits.has(n, Trait.READS_STORAGE) or wrappers.counts_from_storage(n) for n in (node, *inner))
 
     def _tolerates(self, node: Node, is_view: bool) -> bool:
         now = {each: self._info(each) for each in node.all_input_nodes}
@@ -165,6 +163,6 @@ class Relayout:
         if update is not None:
             parts = list(self.scope.parts(node))
             for slot, target in update.targets.items():
-                parts[slot or 0] = self._info(target.base)
+                parts[slot or 0] = self._info(target.source)
             self._pending[node] = parts
         return update is not None

@@ -23,23 +23,23 @@ from refunc import _torch
 from refunc.aliasing import scan
 from refunc.aliasing.links import Slot
 from refunc.aliasing.liveness import Liveness, Place, Read, Use
+from refunc.aliasing.views import View
 from refunc.errors import UnsupportedWriteError
 from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves
 from refunc.ir.overlap import may_overlap_itself
 from refunc.ir.scope import is_input
-from refunc.ops import effects, subgraphs
+from refunc.ops import effects, subgraphs, traits
 from refunc.ops.effects import Kind
 from refunc.reinplacing.goals import Goals, WriteBack, find_update
 from refunc.reinplacing.gradients import Gradients
 from refunc.reinplacing.runtime import Runtime
-from refunc.reinplacing.strides import Relayout, draws_alike, keeps_layout
-from refunc.reinplacing.updates import Call, Part, Update, ignores_values, replaced_part
+from refunc.reinplacing.strides import Relayout, keeps_layout, samples_alike
+from refunc.reinplacing.updates import Call, Update, ignores_values, replaced_part
 
 aten = torch.ops.aten
 # Of some results of a region, those that its subgraph can compute in place.
 WithinRegion = Callable[[Node, Collection[Slot]], Collection[Slot]]
-_ELEMENTWISE = {aten.copy, aten.masked_fill}  # Besides those that are tagged pointwise.
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,12 @@ class InPlace:
 
     update: Update
     calls: Sequence[Call]
-    places: Mapping[Part, Place]
+    places: Mapping[View, Place]
 
 
 class _Trial(NamedTuple):
     decision: InPlace
-    results: Mapping[Node, Part]  # The nodes that stand for its results, and where each would lie.
+    results: Mapping[Node, View]  # The nodes that stand for its results, and where each would lie.
     uses: Mapping[Node, list[Use]]  # Of each of those.
 
 
@@ -121,7 +121,7 @@ class Sweep:
             return self._trial(dataclasses.replace(update, targets={slot: update.targets[slot] for slot in slots}))
 
         node, place_of = update.node, self.liveness.place_of
-        wanted = [slot for slot, part in update.targets.items() if self._write_back(node, place_of(part.base))]
+        wanted = [slot for slot, part in update.targets.items() if self._write_back(node, place_of(part.source))]
         reasons = {slot: next(self._objections(only([slot])), None) for slot in wanted}
         slots = self.within_region(node, [slot for slot in wanted if not reasons[slot]])
         if len(slots) < len(wanted):
@@ -132,7 +132,7 @@ class Sweep:
         liveness = self.liveness
         parts = [*update.targets.values(), *(piece.part for piece in update.pieces)]
         parts += update.call.written if update.call else []
-        places = {part: liveness.place_of(part.base, part.steps) for part in parts}
+        places = {part: liveness.place_of(part.source, part.steps) for part in parts}
         calls = [update.call] if update.call else []
         calls += [each.call for each in update.pieces if not liveness.place_of(each.source).is_same(places[each.part])]
         pickers = liveness.pickers(update.node) or {}
@@ -163,12 +163,12 @@ class Sweep:
         if update.is_region:
             times = collections.Counter(subgraphs.tensor_arguments(update.node))
             for part in update.targets.values():
-                yield from self._against_write(update, part, places[part], is_operand=times[part.base] > 1)
+                yield from self._against_write(update, part, places[part], is_operand=times[part.source] > 1)
         for call in trial.decision.calls:
-            operands, times = set(call.operands), collections.Counter(each.base for each in call.written)
+            operands, times = set(call.operands), collections.Counter(each.source for each in call.written)
             for part in call.written:
                 # A wrapper's arguments share their one copy of a base. Those of an ATen op each have their own.
-                again = part.base in operands or (times[part.base] > 1 and not subgraphs.name_of(update.node))
+                again = part.source in operands or (times[part.source] > 1 and not subgraphs.name_of(update.node))
                 yield from self._against_write(update, part, places[part], is_operand=again)
             if lack := self.runtime.lack(self.scope, call, places):
                 yield lack
@@ -178,20 +178,20 @@ class Sweep:
             yield from self._against_result(update.node, place, uses, returned)
             write_back = self._write_back(update.node, place)
             if reason := self.gradients.objection(
-                update.node, target.base, place, uses, write_back.node if write_back else None
+                update.node, target.source, place, uses, write_back.node if write_back else None
             ):
                 yield reason
         yield from self._against_layouts(update.node, {each: places[part] for each, part in trial.results.items()})
 
-    def _against_target(self, node: Node, target: Part, place: Place) -> Iterator[str]:
+    def _against_target(self, node: Node, target: View, place: Place) -> Iterator[str]:
         route, layout = place.route(), place.layout
-        if route is None or layout is None or not self.liveness.is_certain(target.base):
-            yield f"it is not known what shares the storage of `{target.base.name}`"
+        if route is None or layout is None or not self.liveness.is_certain(target.source):
+            yield f"it is not known what shares the storage of `{target.source.name}`"
             return
-        owner, write_back = route[0], self._write_back(node, place)
+        owner, write_back = route.source, self._write_back(node, place)
         allocation = self._open(place.top, owner)
         if may_overlap_itself(layout) or any(layout.bits):
-            yield f"`{target.base.name}` may show an element twice, or is a lazy conjugate"
+            yield f"`{target.source.name}` may show an element twice, or is a lazy conjugate"
         if not allocation.is_input:
             if self.runtime.state_only:
                 yield "the runtime plans the memory of intermediates itself"
@@ -203,19 +203,19 @@ class Sweep:
         if other and (write_back is None or self._time(other) <= self._time(write_back.node)):
             yield f"`{other.name}` may write to the same storage"
 
-    def _against_write(self, update: Update, part: Part, place: Place, *, is_operand: bool) -> Iterator[str]:
+    def _against_write(self, update: Update, part: View, place: Place, *, is_operand: bool) -> Iterator[str]:
         """`is_operand` says that the call takes the tensor that it writes a second time."""
         node, layout, write_back = update.inner or update.node, place.layout, self._write_back(update.node, place)
-        if layout is None or may_overlap_itself(layout) or not place.is_within(self.liveness.place_of(part.base)):
-            yield f"the elements that it changes may repeat, or lie outside `{part.base.name}`"
+        if layout is None or may_overlap_itself(layout) or not place.is_within(self.liveness.place_of(part.source)):
+            yield f"the elements that it changes may repeat, or lie outside `{part.source.name}`"
             return
         op = _torch.aten_op(node.target)
-        if op and effects.is_random(op) and not draws_alike(node, layout, self.scope.layout(node)):
-            yield "its draws follow the strides of its target"
-        elementwise = op is not None and (torch.Tag.pointwise in op.tags or op.overloadpacket in _ELEMENTWISE)
+        if op and effects.is_random(op) and not samples_alike(node, layout, self.scope.layout(node)):
+            yield "its random numbers follow the strides of its target"
+        elementwise = op is not None and traits.is_elementwise(op)
         for read in place.reads_from(self._time(node)):
             if read.user is node:
-                is_target = read.tensor is part.base and not is_operand
+                is_target = read.tensor is part.source and not is_operand
                 if not (is_target or (elementwise and self.liveness.place_of(read.tensor).is_same(place))):
                     yield f"its operand `{read.tensor.name}` may overlap the elements that it changes"
             elif not (write_back and self._sees(read, write_back)):
@@ -294,7 +294,7 @@ class Sweep:
                 allocation.writes.append((user, liveness.place_used(use, top)))
             if liveness.reads_data(user) and not ignores_values(user, tensor):
                 place, piece = liveness.place_used(use, top), replaced_part(self.scope, user)
-                spares = piece and piece.part.base is tensor and leaves(user.args, Node).count(tensor) == 1
+                spares = piece and piece.part.source is tensor and leaves(user.args, Node).count(tensor) == 1
                 spared = liveness.place_of(tensor, piece.part.steps) if piece and spares else None
                 place.file(Read(self._time(user), user, tensor, spared))
 

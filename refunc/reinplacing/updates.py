@@ -19,20 +19,19 @@ from refunc._torch import OpOverload
 from refunc.aliasing.links import Slot
 from refunc.aliasing.liveness import Liveness
 from refunc.aliasing.stride_readers import packet_of
+from refunc.aliasing.views import View
 from refunc.ir.commit import REASON
 from refunc.ir.layout import Info, Layout
 from refunc.ir.nested import leaves, mapped
 from refunc.ir.scope import Scope
 from refunc.ir.sizes import Int, same, same_shape
-from refunc.ops import effects, functional_forms, view_rules
+from refunc.ops import effects, functional_forms, traits, view_rules
+from refunc.ops.out_of_place import variant_of
 from refunc.ops.steps import Reshape, Select, Step
-from refunc.ops.twins import twin_of
+from refunc.ops.traits import Trait
 
 aten = torch.ops.aten
 
-# They change a few elements and copy all the others.
-_SPARSE = {aten.index_put, aten.index_copy, aten.index_add, aten.index_fill, aten.index_reduce, aten.put}
-_SPARSE |= {aten.scatter, aten.scatter_add, aten.scatter_reduce, aten.masked_scatter}
 JOINS = (aten.cat.default, aten.stack.default)
 SCATTERED_VIEWS = {
     aten.select_scatter.default: aten.select.int,
@@ -42,23 +41,15 @@ SCATTERED_VIEWS = {
 }
 
 
-@dataclass(frozen=True, eq=False)
-class Part:
-    """A view of a tensor of the graph. It need not have a node of its own."""
-
-    base: Node
-    steps: tuple[Step, ...] = ()
-
-
 class Call(NamedTuple):
-    """An in-place call. A Part stands for each tensor that it writes."""
+    """An in-place call. A View stands for each tensor that it writes."""
 
     op: OpOverload
     named: Mapping[str, Any]
 
     @property
-    def written(self) -> list[Part]:
-        return leaves(dict(self.named), Part)
+    def written(self) -> list[View]:
+        return leaves(dict(self.named), View)
 
     @property
     def operands(self) -> list[Node]:
@@ -68,7 +59,7 @@ class Call(NamedTuple):
 class Piece(NamedTuple):
     """A tensor that ends up in a part of the result. It is copied there unless it lies there already."""
 
-    part: Part
+    part: View
     source: Node
 
     @property
@@ -79,7 +70,7 @@ class Piece(NamedTuple):
 @dataclass(frozen=True)
 class Update:
     node: Node
-    targets: Mapping[Slot, Part]  # Where each result would lie.
+    targets: Mapping[Slot, View]  # Where each result would lie.
     call: Call | None = None
     pieces: Sequence[Piece] = ()
     is_scatter: bool = False  # It copies elements that it does not compute.
@@ -97,7 +88,7 @@ def update_of(liveness: Liveness, node: Node) -> Update | None:
     op = _torch.aten_op(node.target)
     if op is None or op.namespace != "aten" or "val" not in node.meta:
         return None
-    rule = _RULES.get(op) or (_by_twin if in_place_form(op) else None)
+    rule = _RULES.get(op) or (_by_variant if in_place_form(op) else None)
     return rule(liveness, node, op) if rule else None
 
 
@@ -111,7 +102,7 @@ def replaced_part(scope: Scope, node: Node) -> Piece | None:
     named = _named(op, node)
     base, source = named.pop("self"), named.pop("src")
     steps = view_rules.RULES[SCATTERED_VIEWS[op]](scope.layout(base), scope.layout(source), **scope.infos(named))
-    return Piece(Part(base, tuple(leaves(steps, Step))), source)
+    return Piece(View(base, tuple(leaves(steps, Step))), source)
 
 
 def _selected_by_mask(scope: Scope, node: Node) -> Piece | None:
@@ -140,7 +131,7 @@ def _selected_by_mask(scope: Scope, node: Node) -> Piece | None:
         and same_shape(scope.layout(raised).size, [*whole.size[:dim], 1, *whole.size[dim + 1 :]])
         and scope.layout(source).dtype == whole.dtype
     )
-    return Piece(Part(base, (Select(dim, index),)), source) if fits else None
+    return Piece(View(base, (Select(dim, index),)), source) if fits else None
 
 
 Rule = Callable[[Liveness, Node, OpOverload], "Update | None"]
@@ -165,33 +156,33 @@ def _is_like(result: object, target: Layout) -> bool:
 def _scatter(liveness: Liveness, node: Node, op: OpOverload) -> Update | None:
     scope = liveness.scope
     piece = replaced_part(scope, node)
-    if piece is None or not _is_like(scope.info(node), scope.layout(piece.part.base)):
+    if piece is None or not _is_like(scope.info(node), scope.layout(piece.part.source)):
         return None
     masks = leaves(node.args[:2], Node) if op is aten.where.self else []
     for _ in range(2):  # Up to the arange, and to the unsqueezed source.
         masks += [each for mask in masks for each in mask.all_input_nodes if each is not piece.source]
-    return Update(node, {None: Part(piece.part.base)}, pieces=[piece], is_scatter=True, absorbed=masks)
+    return Update(node, {None: View(piece.part.source)}, pieces=[piece], is_scatter=True, absorbed=masks)
 
 
 @_update_by(aten._to_copy.default)
 def _cast(liveness: Liveness, node: Node, op: OpOverload) -> Update | None:
     """An in-place call casts its result to the dtype of its target, as `gt_` does."""
     inner, scope = node.prev, liveness.scope
-    twin = _torch.aten_op(inner.target)
-    if node.args != (inner,) or len(inner.users) > 1 or twin is None or torch.Tag.pointwise not in twin.tags:
+    variant = _torch.aten_op(inner.target)
+    if node.args != (inner,) or len(inner.users) > 1 or variant is None or torch.Tag.pointwise not in variant.tags:
         return None
-    if not in_place_form(twin) or not torch.can_cast(scope.layout(inner).dtype, scope.layout(node).dtype):
+    if not in_place_form(variant) or not torch.can_cast(scope.layout(inner).dtype, scope.layout(node).dtype):
         return None
     if scope.layout(inner).dtype is not torch.bool and not scope.layout(inner).dtype.is_floating_point:
         return None
-    update = _by_twin(liveness, inner, twin, scope.parts(node))
+    update = _by_variant(liveness, inner, variant, scope.parts(node))
     added = REASON in node.meta  # By the removal of a write. A cast of the user's own is not worth a write.
     return update and dataclasses.replace(update, node=node, is_scatter=added, absorbed=[inner], inner=inner)
 
 
 @_update_by(aten.clone.default)
 def _clone(liveness: Liveness, node: Node, op: OpOverload) -> Update | None:
-    return Update(node, {None: Part(node.all_input_nodes[0])})
+    return Update(node, {None: View(node.all_input_nodes[0])})
 
 
 @_update_by(*JOINS)
@@ -215,39 +206,39 @@ def _join(liveness: Liveness, node: Node, op: OpOverload) -> Update | None:
             start = start + each.size[dim]
     for source, steps in zip(sources, positions):
         if whole := _whole_around(liveness, source, steps, result):
-            pieces = [Piece(Part(whole.base, whole.steps + each), it) for each, it in zip(positions, sources)]
+            pieces = [Piece(View(whole.source, whole.steps + each), it) for each, it in zip(positions, sources)]
             return Update(node, {None: whole}, pieces=pieces, is_scatter=True)
     return None
 
 
-def _whole_around(liveness: Liveness, piece: Node, steps: tuple[Step, ...], result: Layout) -> Part | None:
+def _whole_around(liveness: Liveness, piece: Node, steps: tuple[Step, ...], result: Layout) -> View | None:
     place = liveness.place_of(piece)
     for above in place.path()[1:] if place.layout and not place.layout.empty else ():
         whole, route = above.layout, above.route()
         if whole and route and whole.dtype == result.dtype and same(whole.numel, result.numel):
             reshaping = () if same_shape(whole.size, result.size) else (Reshape(result.size),)
             if liveness.descend(above, (*reshaping, *steps)).is_same(place):
-                return Part(route[0], (*route[1], *reshaping))
+                return View(route.source, (*route.steps, *reshaping))
     return None
 
 
 @functools.cache
 def in_place_form(op: OpOverload) -> OpOverload | None:
-    """The overload that writes its first argument, or only lists of tensors, and whose twin is this one."""
+    """The overload that writes its first argument, or only lists of tensors, and whose variant is this one."""
     name = op.overloadpacket.__name__.removesuffix("_functional")
     packet = getattr(aten, f"__i{name[2:]}" if name.startswith("__") else f"{name}_", None)
     for each in _torch.overloads(packet) if isinstance(packet, _torch.OpOverloadPacket) else ():
         spec = effects.signature(each)
-        twin = twin_of(each) if (spec.writes_first or _writes_lists(each)) and not spec.metadata else None
-        # A composite may draw in another order than its twin, or return its argument.
+        variant = variant_of(each) if (spec.writes_first or _writes_lists(each)) and not spec.metadata else None
+        # A composite may sample in another order than its variant, or return its argument.
         unlike = _torch.is_composite(op) and (spec.random or torch.Tag.maybe_aliasing_or_mutating in op.tags)
-        if twin is not None and twin.op is op and not unlike:
+        if variant is not None and variant.op is op and not unlike:
             return each
     return None
 
 
 def _writes_lists(op: OpOverload) -> bool:
-    """As the fused optimizers do. Their twins return a list for each."""
+    """As the fused optimizers do. Their variants return a list for each."""
     spec, arguments = effects.signature(op), _torch.schema(op).arguments
     lists = {each.name for each in arguments if isinstance(each.type, torch.ListType)}
     return len(spec.written) > 1 and lists.issuperset(spec.written) and not (spec.returns or spec.outs)
@@ -267,16 +258,16 @@ def ignores_values(node: Node, tensor: Node) -> bool:
     return writing is not None and bool(functional_forms.overwritten_names(writing))
 
 
-def _by_twin(liveness: Liveness, node: Node, op: OpOverload, results: Sequence[Info] = ()) -> Update | None:
+def _by_variant(liveness: Liveness, node: Node, op: OpOverload, results: Sequence[Info] = ()) -> Update | None:
     scope, writing = liveness.scope, in_place_form(op)
-    twin = twin_of(writing) if writing else None
-    assert writing is not None and twin is not None
+    variant = variant_of(writing) if writing else None
+    assert writing is not None and variant is not None
     given = _named(op, node)
     defaults = effects.signature(op).defaults
     given = {
-        name: defaults[name] for name, own, _ in twin.parameters if own in twin.defaults and name in defaults
+        name: defaults[name] for name, own, _ in variant.parameters if own in variant.defaults and name in defaults
     } | given
-    named = {own: given[name] for name, own, _ in twin.parameters if name in given}
+    named = {own: given[name] for name, own, _ in variant.parameters if name in given}
     written = effects.signature(writing).written
     several = isinstance(named[written[0]], list | tuple)
     targets = [each for name in written for each in named[name]] if several else [named[written[0]]]
@@ -286,9 +277,9 @@ def _by_twin(liveness: Liveness, node: Node, op: OpOverload, results: Sequence[I
     for target, result in zip(targets, results):
         if not (isinstance(target, Node) and isinstance(like := scope.info(target), Layout) and _is_like(result, like)):
             return None
-        if len(written) > 1 and not like.is_dense:  # A fused kernel takes memory for flat, as its twin's copies are.
+        if len(written) > 1 and not like.is_dense:  # A fused kernel takes memory for flat, as its variant's copies are.
             return None
-    named |= {name: mapped(Part, named[name]) for name in written}
-    parts = leaves([named[name] for name in written], Part)
-    slots: dict[Slot, Part] = dict(enumerate(parts)) if several else {None: parts[0]}
-    return Update(node, slots, Call(writing, named), is_scatter=op.overloadpacket in _SPARSE)
+    named |= {name: mapped(View, named[name]) for name in written}
+    parts = leaves([named[name] for name in written], View)
+    slots: dict[Slot, View] = dict(enumerate(parts)) if several else {None: parts[0]}
+    return Update(node, slots, Call(writing, named), is_scatter=traits.has(op, Trait.SCATTERS))

@@ -10,12 +10,13 @@ from torch.fx import Node
 from refunc import _torch
 from refunc._torch import OpOverload
 from refunc.aliasing.links import Slot
+from refunc.aliasing.views import View
 from refunc.ir.nested import leaves, mapped
 from refunc.ir.scope import Scope
 from refunc.ops import effects, subgraphs, view_rules
 from refunc.ops.step_search import steps_between
 from refunc.ops.steps import Anywhere
-from refunc.reinplacing.updates import Call, Part, Update
+from refunc.reinplacing.updates import Call, Update
 
 aten = torch.ops.aten
 
@@ -43,10 +44,10 @@ def unwrapped(scope: Scope, node: Node) -> Update | None:
         cloned = [named.get(name) for name in spec.names if name in spec.written]
         if any(isinstance(each, list | tuple) for each in cloned):
             return None
-        named |= {name: mapped(lambda each: each and Part(each), named.get(name)) for name in spec.written}
+        named |= {name: mapped(lambda each: each and View(each), named.get(name)) for name in spec.written}
     first = len(scope.parts(node)) - len(cloned)
-    targets: dict[Slot, Part] = {
-        first + index: Part(each) for index, each in enumerate(cloned) if isinstance(each, Node)
+    targets: dict[Slot, View] = {
+        first + index: View(each) for index, each in enumerate(cloned) if isinstance(each, Node)
     }
     return Update(node, targets, Call(op, named), is_scatter=True) if targets and first == _count(op) else None
 
@@ -56,7 +57,7 @@ def _count(op: OpOverload) -> int:
     return max(1, len(effects.signature(op).returns))
 
 
-def _argument(scope: Scope, node: Node, prefix: str, bases: list[Node]) -> Part | list[object] | None:
+def _argument(scope: Scope, node: Node, prefix: str, bases: list[Node]) -> View | list[object] | None:
     given = {name.removeprefix(f"{prefix}_"): value for name, value in node.kwargs.items() if name.startswith(prefix)}
     described = scope.infos(given)
     if "length" in described:
@@ -69,8 +70,8 @@ def _argument(scope: Scope, node: Node, prefix: str, bases: list[Node]) -> Part 
     if "storage_offset" in described:
         place = whole.at(described["size"], described["stride"], described["storage_offset"])
         steps = steps_between(scope, whole, place)
-        return Part(base, (Anywhere(place, relative=False),) if steps is None else tuple(steps))
+        return View(base, (Anywhere(place, relative=False),) if steps is None else tuple(steps))
     if "slice_dim" in described:
         dim, start, end = (described[f"slice_{key}"] for key in ("dim", "start", "end"))
-        return Part(base, tuple(view_rules.slicing(whole, dim, start, end, 1, end - start)))
-    return Part(base)
+        return View(base, tuple(view_rules.slicing(whole, dim, start, end, 1, end - start)))
+    return View(base)

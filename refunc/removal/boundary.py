@@ -25,7 +25,6 @@ from refunc.removal.exits import AsMutations, AsResults, CopyBack, Exit
 from refunc.removal.plan import Binding
 
 aten = torch.ops.aten
-_APART = "an output must not share storage with an input or another output"
 
 
 def finish(env: Environment, operands: dict[Node, Binding], exit: Exit) -> list[Node]:
@@ -90,7 +89,7 @@ class _Boundary:
             return contents.view_of(self.bases[storage], alias)
 
     def _as_in_the_graph(self, alias: Alias) -> Value | None:
-        """For a view that no steps reach from an input, as by `as_strided` across its gaps: the graph's own calls."""
+        """For a view that no steps reach from an input, as by `as_strided`: the graph's own calls."""
         chain = []
         while alias.source is not None and alias.node is not None and alias.node.op == "call_function":
             chain.append(alias)
@@ -115,7 +114,7 @@ class _Boundary:
         """The value, or a copy if it lies in an input or in an output that eager keeps apart from it."""
         if all(self.owners.setdefault(each, owner) is owner for each in self.env.allocations_of(value)):
             return value
-        copied = emit.copy(self.draft, value, layout.dense, _APART)
+        copied = emit.copy(self.draft, value, layout.dense, emit.APART)
         return emit.restride(self.draft, copied, layout if layout.is_dense else layout.dense)
 
     def final_value(self, node: Node) -> Value:
@@ -123,7 +122,7 @@ class _Boundary:
         root = self.roots.get(node)
         layout = self.env.scope.layout(node)
         if root is None or root.storage not in self.env.followed:
-            return emit.copy(self.draft, self.draft.existing(node), layout.dense, _APART)
+            return emit.copy(self.draft, self.draft.existing(node), layout.dense, emit.APART)
         contents = self.env.followed[root.storage]
         is_parameter = isinstance(self.exit, AsMutations) and node in self.exit.parameters
         with self.draft.after(self.draft.now, contents.last_write):

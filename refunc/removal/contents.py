@@ -100,7 +100,7 @@ class Contents:
     def view_of(self, base: Value, alias: Alias, top: Alias | None = None) -> Value:
         """The alias as a view of `base`, which stands for `top` or for the storage's base."""
         top = top or self.storage.base
-        chain = list(alias.path())
+        chain = alias.path()
         values = {top: base}
         for each in reversed(chain[: chain.index(top)]):
             if each.step is None and each.source and each.source is each.parent:

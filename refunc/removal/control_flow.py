@@ -16,10 +16,10 @@ from torch.fx import GraphModule, Node
 
 from refunc import _torch
 from refunc.aliasing import scan, subgraph_links
-from refunc.aliasing.links import View
 from refunc.aliasing.regions import aliases_of
+from refunc.aliasing.views import View
 from refunc.ir import emit
-from refunc.ir.commit import Renamed, commit
+from refunc.ir.commit import commit
 from refunc.ir.draft import Draft
 from refunc.ir.layout import Info, Layout, described
 from refunc.ir.nested import leaves
@@ -36,7 +36,7 @@ aten = torch.ops.aten
 
 class Rewritten(Protocol):
     @property
-    def renamed(self) -> Renamed: ...
+    def modified(self) -> bool: ...
 
 
 Rewrite = Callable[[Scope, Exit], Rewritten]  # Removes the writes from a graph.
@@ -106,7 +106,7 @@ def _rewritten(
     # Only gradients come out of a backward pass, so like a whole graph it ends by copying into what it wrote.
     exit = CopyBack() if backward else AsResults([slots[index] for index in returned], set(dropped))
     report = rewrite(subgraph_links.inner_scope(aliases_of(scope), node, body, backward=backward), exit)
-    return body, report.renamed is not None
+    return body, report.modified
 
 
 class _Call:

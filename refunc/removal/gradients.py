@@ -7,7 +7,6 @@ from collections.abc import Container
 import torch
 from torch.fx import Node
 
-from refunc.aliasing import stride_readers
 from refunc.aliasing.regions import aliases_of
 from refunc.aliasing.storage import Alias, Storage
 from refunc.errors import refusal
@@ -16,7 +15,8 @@ from refunc.ir.draft import Draft
 from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope
 from refunc.ir.value import Value
-from refunc.ops import subgraphs
+from refunc.ops import subgraphs, traits
+from refunc.ops.traits import Trait
 from refunc.removal.pending import Cell
 from refunc.removal.plan import Plan, Visit
 
@@ -27,13 +27,19 @@ def nodes_needing_grad(scope: Scope, plan: Plan) -> set[Node]:
     """Every node that a gradient may flow into, erring on the side of too many."""
     writes = {visit.node: visit for visit in plan.visits if visit.writes}
     nodes = set(scope.grad_inputs)
-    if not nodes and scope.initial_mode.grad and any(_is_hidden_from_autograd(scope, each) for each in writes.values()):
+    mode = scope.initial_mode
+    if (
+        not nodes
+        and mode.autograd
+        and mode.grad
+        and any(_is_hidden_from_autograd(scope, each) for each in writes.values())
+    ):
         nodes = set(scope.graph.find_nodes(op="placeholder"))  # Such a write is there for gradients' sake.
     if not nodes:
         return nodes
     storages: set[Storage] = set()
     for node in scope.position:
-        if stride_readers.packet_of(node) in stride_readers.SHAPE_READERS:
+        if traits.has(node, Trait.READS_SHAPE_ONLY):
             continue
         if node.target is aten.detach.default or not subgraphs.tracks_grad(scope, node):
             viewed = aliases_of(scope).sources(node) if node.target is not aten.detach.default else ()

@@ -20,8 +20,8 @@ from refunc.ir.scope import Scope, is_input
 from refunc.ir.sizes import same_shape
 from refunc.ir.value import Value
 from refunc.ops import effects, functional_forms, subgraphs
+from refunc.ops.out_of_place import Named
 from refunc.ops.selection import Selector
-from refunc.ops.twins import Named
 from refunc.removal.plan import is_literal
 
 aten = torch.ops.aten

@@ -18,12 +18,13 @@ from torch.fx import Node
 
 from refunc import _torch
 from refunc._torch import OpOverload
-from refunc.aliasing import hazards, links, view_or_copy
+from refunc.aliasing import hazards, links
 from refunc.aliasing.graph import AliasGraph
 from refunc.aliasing.hazards import Verdict
-from refunc.aliasing.links import Link, Sibling, Slot, Unknown, View
+from refunc.aliasing.links import Link, Sibling, Slot, Unknown
 from refunc.aliasing.regions import Region, aliases_of
 from refunc.aliasing.storage import Alias, Storage, Storages
+from refunc.aliasing.views import View
 from refunc.errors import Unsupported, located, refusal
 from refunc.ir import overlap
 from refunc.ir.draft import Draft
@@ -31,10 +32,11 @@ from refunc.ir.layout import Info, Layout
 from refunc.ir.nested import leaves
 from refunc.ir.scope import INPUT_OPS, Scope
 from refunc.ir.sizes import known
-from refunc.ops import effects, functional_forms, view_rules
+from refunc.ops import effects, functional_forms, traits, view_rules
 from refunc.ops.resized_outs import resized_outs
 from refunc.ops.step_search import follow
 from refunc.ops.steps import Anywhere, Detach, Reinterpret, Select, Step, Verbatim
+from refunc.ops.traits import Trait
 
 aten = torch.ops.aten
 
@@ -112,7 +114,9 @@ def make_plan(scope: Scope, regions: Sequence[Region]) -> Plan | None:
             continue
         planner = planner_of.get(node)
         operands = {
-            each: _binding(planner_of[each].held[each]) for each in aliases.graph.edges_into(node) if each in planner_of
+            each: _binding(planner_of[each].held[each])
+            for each in aliases.graph.predecessors(node)
+            if each in planner_of
         }
         if planner is None:
             plan.visits.append(Visit(node, operands))
@@ -348,7 +352,7 @@ class _Planner:
 
 def _for_any_shape(scope: Scope, node: Node, index: Slot, source: Layout, steps: Sequence[Step]) -> Sequence[Step]:
     """The steps of a view, in a form that does not rest on the traced shape of its argument."""
-    if steps and isinstance(last := steps[-1], Select) and view_or_copy.stem_of(node) in ("real", "imag"):
+    if steps and isinstance(last := steps[-1], Select) and traits.has(node, Trait.PICKS_COMPONENT):
         return (*steps[:-1], Select(-1, last.index))
     result = follow(scope, source, steps)
     special = any(isinstance(step, Anywhere | Detach | Reinterpret) for step in steps)

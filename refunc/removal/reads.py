@@ -14,6 +14,8 @@ from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope
 from refunc.ir.sizes import same_shape
 from refunc.ir.value import Value
+from refunc.ops import traits
+from refunc.ops.traits import Trait
 from refunc.removal.contents import Contents
 from refunc.removal.environment import Environment, Held, Reading
 from refunc.removal.plan import Binding, Visit
@@ -54,9 +56,9 @@ def _arguments(env: Environment, visit: Visit) -> dict[Node, Held]:
     def each_by(how: Reading) -> dict[Node, Held]:
         return {each: env.value(each, bound, how) for each, bound in visit.operands.items()}
 
-    if packet in stride_readers.STORAGE_READERS:
+    if traits.has(node, Trait.READS_STORAGE):
         return each_by(functools.partial(Contents.read_exactly, with_storage=True))
-    if packet in stride_readers.SHAPE_READERS and len(visit.operands) == 1 and node.args[0] in visit.operands:
+    if traits.has(node, Trait.READS_SHAPE_ONLY) and len(visit.operands) == 1 and node.args[0] in visit.operands:
         return each_by(_read_shape)
     if packet is None or _may_become_a_view(env.scope, node):
         return each_by(Contents.read_with_strides)

@@ -59,7 +59,7 @@ class Followers:
 
     def _component(self, node: Node) -> _Component:
         if node not in self._components:
-            (nodes,) = self._aliases.components([node])
+            nodes = self._aliases.component(node)
             near = dict.fromkeys(each for member in nodes for each in (member, *member.users))
             copies = [each for each in near if view_or_copy.chooses(each) and not self._aliases.sources(each)]
             ops = filter(None, (_torch.aten_op(each.target) for each in nodes))

@@ -1,6 +1,6 @@
 """Removing the writes from one graph.
 
-`plan_removal` decides everything and edits nothing: it follows the aliases of each region, refuses what
+`_plan_removal` edits nothing: it follows the aliases of each region, refuses what
 cannot be done, and sweeps forward to draft the calls. `commit` then obeys the draft, and cannot refuse.
 """
 
@@ -16,8 +16,9 @@ from torch.fx import Node
 from refunc.aliasing import assumptions, scan, subclasses, subgraph_links, view_or_copy
 from refunc.aliasing.assumptions import Assumptions
 from refunc.aliasing.regions import Region, aliases_of, find_regions
+from refunc.calls import tally
 from refunc.errors import FakeRunError, InputError, Unsupported, refusal
-from refunc.ir.commit import Renamed, commit, composed
+from refunc.ir.commit import commit
 from refunc.ir.draft import Draft
 from refunc.ir.scope import Scope
 from refunc.ops import subgraphs
@@ -32,7 +33,7 @@ from refunc.removal.writes import write
 
 
 class Report(NamedTuple):
-    renamed: Renamed
+    modified: bool
     returned: Sequence[Node] = ()  # The inputs whose new values were added to the outputs.
 
 
@@ -51,7 +52,7 @@ class Request:
 class _Prepared:
     """What the edits before the removal have left."""
 
-    renamed: Renamed = None
+    modified: bool = False
     pinned: Sequence[Region] = ()  # Their writes stay.
     settled: Set[Node] = frozenset()  # Copies that the graph now follows where they are views.
 
@@ -68,14 +69,16 @@ def remove_writes(scope: Scope, exit: Exit, request: Request = _PLAIN) -> Report
     writers, bodies = control_flow.sort_out(scope, higher_order, _for_subgraphs(request))
     writes = [node for node in found.writes if node not in staying] + writers
     if not _is_finished(scope, exit, writes):
-        plan = functools.partial(plan_removal, exit=exit, writes=writes, request=request, prepared=prepared)
+        plan = functools.partial(_plan_removal, exit=exit, writes=writes, request=request, prepared=prepared)
         removal = plan(scope) or plan(_refreshed(scope)) or _stale()
     elif bodies:
         removal = Removal(Draft(scope), ())
     else:
-        return Report(prepared.renamed)
+        return Report(prepared.modified)
     removal.draft.replaced_attributes |= bodies
-    return Report(composed(prepared.renamed, commit(removal.draft)), removal.returned)
+    commit(removal.draft)
+    tally().writes += 0 if isinstance(exit, Discarded) else sum(not subgraphs.name_of(node) for node in writes)
+    return Report(True, removal.returned)
 
 
 def _for_subgraphs(request: Request) -> control_flow.Rewrite:
@@ -88,13 +91,14 @@ def _prepare(scope: Scope, exit: Exit, request: Request) -> tuple[Scope, _Prepar
     if scope.fakes.has_symbols and not isinstance(exit, Discarded) and view_or_copy.choices_in(scope):
         followers = sometimes_views.Followers(scope, _writes_of(scope), guarded=request.guarded)
         if followers.draft.calls:
-            prepared = _Prepared(commit(followers.draft), settled=followers.settled)
+            commit(followers.draft)
+            prepared = _Prepared(True, settled=followers.settled)
             scope = scope.renewed()
     if request.keep is not None:
-        renamed = composed(prepared.renamed, _rewrite_pinned(scope, exit, request, request.keep))
+        modified = _rewrite_pinned(scope, exit, request, request.keep) or prepared.modified
         scope = scope.renewed()
         pinned = kept.pinned_regions(scope, _writes_of(scope), request.keep, inputs_too=isinstance(exit, InPlace))
-        prepared = _Prepared(renamed, pinned, prepared.settled)
+        prepared = _Prepared(modified, pinned, prepared.settled)
     return scope, prepared
 
 
@@ -119,23 +123,25 @@ def _is_finished(scope: Scope, exit: Exit, writes: Sequence[Node]) -> bool:
     return not writes and not (isinstance(exit, AsResults) and (exit.inputs or exit.dropped))
 
 
-def _rewrite_pinned(scope: Scope, exit: Exit, request: Request, keep: Selector) -> Renamed:
+def _rewrite_pinned(scope: Scope, exit: Exit, request: Request, keep: Selector) -> bool:
     regions = kept.pinned_regions(scope, _writes_of(scope), keep, inputs_too=isinstance(exit, InPlace))
     draft = kept.draft_copies(scope, regions, keep)
     changed = False
     for node in (each for region in regions for each in region.writes if subgraphs.name_of(each)):
         for reference in subgraphs.flow_of(node).bodies:
             inner = subgraph_links.inner_scope(aliases_of(scope), node, subgraphs.body_of(reference))
-            changed |= _for_subgraphs(request)(inner, InPlace()).renamed is not None
-    return commit(draft) if draft.replaced or changed else None
+            changed |= _for_subgraphs(request)(inner, InPlace()).modified
+    if draft.replaced:
+        commit(draft)
+    return bool(draft.replaced) or changed
 
 
-def plan_removal(
+def _plan_removal(
     scope: Scope,
     exit: Exit,
     writes: Sequence[Node],
-    request: Request = _PLAIN,
-    prepared: _Prepared = _UNPREPARED,
+    request: Request,
+    prepared: _Prepared,
 ) -> Removal | None:
     """None if the graph's fake values are out of date."""
     regions = find_regions(scope, writes)

@@ -18,18 +18,15 @@ from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves, mapped
 from refunc.ir.sizes import same_shape
 from refunc.ir.value import Value
-from refunc.ops import effects, functional_forms, resized_outs, subgraphs
-from refunc.ops.twins import Named
+from refunc.ops import effects, functional_forms, subgraphs, traits
+from refunc.ops.out_of_place import Named
+from refunc.ops.traits import Trait
 from refunc.removal import checks, control_flow, custom_writes
 from refunc.removal.contents import Contents
 from refunc.removal.environment import Environment, Reading
 from refunc.removal.plan import Visit
 
 aten = torch.ops.aten
-
-# Their backward does not need the old value of the target.
-_FORGETFUL = {aten.add_, aten.sub_, aten.neg_, aten.index_put_, aten.index_copy_, aten.index_add_, aten.index_fill_}
-_FORGETFUL |= {aten.masked_fill_, aten.scatter_, aten.scatter_add_, aten.addcmul_, aten.addcdiv_, aten.addmm_}
 
 
 def write(env: Environment, visit: Visit, rewrite_subgraph: control_flow.Rewrite) -> None:
@@ -64,7 +61,7 @@ def _write_by_op(env: Environment, visit: Visit, op: OpOverload, named: Named) -
             values[name] = _torch.map_nodes(argument, lambda each: parts.get(each) or _value(env, visit, each, read))
             continue
         values[name] = _value(env, visit, argument, Contents.template if name in overwritten else read)
-        if saving and not (name in written and op.overloadpacket in _FORGETFUL):
+        if saving and not (name in written and traits.has(op, Trait.BACKWARD_IGNORES_SELF)):
             values[name] = mapped(env.safe_to_save, values[name])
     outcome = functional_forms.compute(env.draft, op, values)
     tracked = subgraphs.tracks_grad(env.scope, visit.node)
@@ -114,8 +111,8 @@ def _store(env: Environment, visit: Visit, target: Node, value: Value, tracked: 
     if tracked and not value.grad and env.scope.grad_inputs and target in env.draft.needs_grad:
         value = _with_zero_gradient(env, value, alias)
     if alias.storage.owner is node:  # A resized `out`: the result is a tensor of its own.
-        # Its real strides are those of the twin, unless the kernel copies its result in.
-        if not value.layout.same_strides(alias.layout) or resized_outs.copies_result_in(node):
+        # Its real strides are those of the variant, unless the kernel copies its result in.
+        if not value.layout.same_strides(alias.layout) or traits.has(node, Trait.COPIES_INTO_OUT):
             value = emit.copy(env.draft, value, alias.layout)
         env.begin(alias.storage, [value])
     env.contents(alias.storage).write(alias, value, node, tracked=tracked)

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from refunc.aliasing.regions import Region
+from refunc.calls import public
 from refunc.decompose.table import Table
 from refunc.errors import op_name
 from refunc.tools import findings
@@ -73,6 +74,7 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
+@public
 def analyze(
     graph: GraphModule | ExportedProgram, example_inputs: object = None, *, decompositions: Table | None = None
 ) -> Analysis:

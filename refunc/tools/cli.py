@@ -28,18 +28,23 @@ from refunc.driver.run import functionalize
 from refunc.errors import InputError, RefuncError, RefuncWarning, brief, op_name
 from refunc.frontends.run_decompositions import run_decompositions
 from refunc.ir.nested import leaves
+from refunc.tools import launcher
 from refunc.tools.analysis import analyze
 from refunc.tools.demo import run_demo
 from refunc.tools.files import Archive, open_archive, replacing
 from refunc.tools.findings import Write, counted
 from refunc.tools.report import html_page
+from refunc.version import VERSION
 
 _T = TypeVar("_T")
 _TRUST = "Loading a .pt2 file can run code, so use only files that you trust."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["run"] and words[1:2] not in (["-h"], ["--help"]):  # All that follows is the program's.
+        return launcher.run(words[1:])
+    options = _parser().parse_args(words)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -66,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="refunc", description="Find and remove writes in exported PyTorch programs.", epilog=_TRUST
     )
+    parser.add_argument("--version", action="version", version=f"refunc {VERSION} (torch {torch.__version__})")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def on_file(
@@ -94,6 +100,8 @@ def _parser() -> argparse.ArgumentParser:
     fix.add_argument("--core-aten", action="store_true", help="also lower to Core ATen")
     fix.add_argument("--reinplace", action="store_true", help="then write in place wherever that saves a copy")
     on_file("explain", _explain, "write one offline page that shows each region before and after", "the HTML file")
+    summary = "run a Python program as python would, with refunc's lowering in the place of torch's"
+    commands.add_parser("run", help=summary, description=summary, usage=launcher.USAGE)
     demo = commands.add_parser("demo", help="show the problem and the fix on a small attention block")
     demo.set_defaults(run=lambda _: run_demo())
     return parser

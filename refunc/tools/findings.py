@@ -57,9 +57,9 @@ def tagged_copy(graph: Subject, example_inputs: object) -> Workspace:
     """A private copy in which each node knows the node that it came from."""
     space = Workspace(graph, example_inputs)
     given = dict(module_of(graph).named_modules(remove_duplicate=False))
-    for name, twin in space.module.named_modules():
-        if isinstance(twin, GraphModule):
-            for node, original in zip(twin.graph.nodes, given[name].graph.nodes):
+    for name, copied in space.module.named_modules():
+        if isinstance(copied, GraphModule):
+            for node, original in zip(copied.graph.nodes, given[name].graph.nodes):
                 node.meta[ORIGINAL] = original
     return space
 

@@ -10,7 +10,7 @@ from cases.functions import exported
 from oracle import assert_no_writes, assert_same_module, aten, calls, higher_order, module, ops, reloaded
 from torch import nn
 from torch._higher_order_ops.out_dtype import out_dtype
-from torch.export import Dim, ExportedProgram
+from torch.export import Dim
 
 import refunc
 from refunc.ops import recorder
@@ -19,7 +19,7 @@ DYNAMIC = ({0: Dim.DYNAMIC},)
 
 
 def lowered(program, *args, **options):
-    with mock.patch.object(ExportedProgram, "run_decompositions", side_effect=AssertionError("a retrace")):
+    with mock.patch.object(refunc._torch, "STOCK_RUN_DECOMPOSITIONS", side_effect=AssertionError("a retrace")):
         result = refunc.run_decompositions(program, *args, **options)
     assert_no_writes(result)
     return result

@@ -118,7 +118,9 @@ def test_signal_during_the_edit_waits_for_its_end(request):
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     graph = trace(two_writes, torch.randn(5, 4))
     expected, signals = refunc.functionalize(graph).code, [signal.SIGINT]
-    graph._register_create_node_hook(lambda node: signals and os.kill(os.getpid(), signals.pop()))
+    graph._register_create_node_hook(
+        lambda node: node.graph is graph.graph and signals and os.kill(os.getpid(), signals.pop())
+    )
     with pytest.raises(KeyboardInterrupt):
         refunc.functionalize(graph, inplace=True)
     assert graph.code == expected

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, assume, given, reject, seed, settings
 from oracle import run
 from programs import programs
 
-from refunc.frontends.handover import Opened
+from refunc.frontends.handover import AtenTrace
 from refunc.ir.fakes import Fakes
 
 
@@ -23,7 +23,7 @@ from refunc.ir.fakes import Fakes
 def test_torch_equals_eager_wherever_no_fault_is_found(program):
     program = program.rehearsed(program.inputs())
     with torch.no_grad():
-        assume(Opened(program, program.inputs(), Fakes(None)).fault() is None)
+        assume(AtenTrace(program, program.inputs(), Fakes(None)).fault() is None)
     try:
         actual = run(aot_function(lambda *inputs: program(*inputs), nop), program.inputs())
     except (RuntimeError, AssertionError):  # An error is not silent.

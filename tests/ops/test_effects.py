@@ -9,7 +9,9 @@ from torch import nn
 from torch.ao.quantization.fake_quantize import default_fused_per_channel_wt_fake_quant
 
 import refunc
-from refunc.ops import effects
+from refunc.ops import traits
+
+HIDDEN_WRITERS = {name: row[0] for name, row in traits.BY_NAME.items() if isinstance(row[0], traits.HiddenWrite)}
 
 
 def mystery(tensor):
@@ -44,7 +46,7 @@ def test_write_through_an_undeclared_view_is_right_or_refused(alias):
 
 
 def test_hidden_writers_name_arguments_of_their_ops():
-    for name, (arguments, switch) in effects.HIDDEN_WRITERS.items():
+    for name, (arguments, switch) in HIDDEN_WRITERS.items():
         for schema in torch._C._jit_get_schemas_for_operator(name):
             if not schema.overload_name:
                 assert {*arguments, switch} - {None} <= {argument.name for argument in schema.arguments}, name
@@ -53,7 +55,7 @@ def test_hidden_writers_name_arguments_of_their_ops():
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="this torch has no collectives")
 def test_every_collective_named_as_a_write_is_known_as_one():
     names = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::") and name.endswith("_")}
-    assert names - effects.HIDDEN_WRITERS.keys() == {"c10d::monitored_barrier_"}
+    assert names - HIDDEN_WRITERS.keys() == {"c10d::monitored_barrier_"}
 
 
 def test_observer_that_sizes_its_buffers_on_first_use():

@@ -1,4 +1,4 @@
-"""An op's twin: the overload with the same stem and arguments that writes nothing, found from the schemas."""
+"""An op's out-of-place variant: the overload with the same stem and arguments that writes nothing."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves, mapped
 from refunc.ir.sizes import depends_on_data, example, same_shape
 from refunc.ir.value import Argument, Arguments, Keywords, Value
-from refunc.ops import effects
+from refunc.ops import effects, traits
+from refunc.ops.traits import Trait
 
 aten = torch.ops.aten
 
@@ -24,7 +25,6 @@ Named = dict[str, Any]  # Arguments by name. The op's schema gives their types.
 Parameter = torch.Argument
 
 _OPTIONS = ("dtype", "layout", "device", "pin_memory")
-_PLAIN_OUT = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.cat, aten.stack, aten.cumsum, aten.index_select}
 
 
 class Form(NamedTuple):
@@ -32,16 +32,16 @@ class Form(NamedTuple):
     results: list[Value | None]  # What the op returns; None where that is a written argument.
 
 
-class Twin(NamedTuple):
+class Variant(NamedTuple):
     op: OpOverload
     # For each parameter: its name, that of the writing op's argument, and whether it is keyword-only.
     parameters: tuple[tuple[str, str, bool], ...]
-    defaults: Named  # The writing op's defaults, where the twin's differ.
-    options: tuple[str, ...]  # Tensor options that the twin takes in place of `out`.
+    defaults: Named  # The writing op's defaults, where the variant's differ.
+    options: tuple[str, ...]  # Tensor options that the variant takes in place of `out`.
 
 
 @functools.cache
-def twin_of(op: OpOverload) -> Twin | None:
+def variant_of(op: OpOverload) -> Variant | None:
     name = op.overloadpacket.__name__
     stem = f"__{name[3:]}" if name.startswith("__i") else name if name.endswith("__") else name.removesuffix("_")
     packets = [getattr(aten, each) for each in (stem, f"{stem}_functional") if hasattr(aten, each)]
@@ -62,7 +62,7 @@ def twin_of(op: OpOverload) -> Twin | None:
                     and not (other.has_default_value() and other.default_value == mine.default_value)
                 }
                 parameters = tuple((other.name, mine.name, other.kwarg_only) for mine, other in pairs)
-                return Twin(candidate, parameters, defaults, options)
+                return Variant(candidate, parameters, defaults, options)
     return None
 
 
@@ -78,11 +78,11 @@ def _by_positions(own: list[Parameter], theirs: list[Parameter]) -> list[tuple[P
     return list(zip(own, theirs)) if alike else None
 
 
-def twin_arguments(twin: Twin, named: Named) -> tuple[list[Argument], Named]:
-    given = twin.defaults | named if twin.defaults else named
+def variant_arguments(variant: Variant, named: Named) -> tuple[list[Argument], Named]:
+    given = variant.defaults | named if variant.defaults else named
     args: list[Argument] = []
     kwargs: Named = {}
-    for position, (name, source, keyword_only) in enumerate(twin.parameters):
+    for position, (name, source, keyword_only) in enumerate(variant.parameters):
         if source not in given:
             continue
         if keyword_only or position > len(args):
@@ -92,37 +92,37 @@ def twin_arguments(twin: Twin, named: Named) -> tuple[list[Argument], Named]:
     return args, kwargs
 
 
-def by_twin(draft: Draft, op: OpOverload, named: Named) -> Form:
+def by_variant(draft: Draft, op: OpOverload, named: Named) -> Form:
     spec = effects.signature(op)
-    twin = twin_of(op)
-    assert twin is not None
+    variant = variant_of(op)
+    assert variant is not None
     target = named[spec.written[0]]
-    if spec.random and type(target) is Value and not spec.outs:  # Draws follow the target's layout.
+    if spec.random and type(target) is Value and not spec.outs:  # Samples follow the target's layout.
         named = named | {spec.written[0]: emit.restride(draft, target, target.layout.dense)}
-    args, kwargs = twin_arguments(twin, named)
+    args, kwargs = variant_arguments(variant, named)
     if spec.outs and type(target) is Value:
-        kwargs |= _options_of_out(draft, twin, args, kwargs, target.layout)
+        kwargs |= _options_of_out(draft, variant, args, kwargs, target.layout)
     try:
-        call = draft.infer(twin.op, *args, **kwargs)
+        call = draft.infer(variant.op, *args, **kwargs)
     except FakeRunError:
         if spec.outs or spec.returns != spec.written or type(target) is not Value:
             raise
-        return _shaped_as_target(draft, twin.op, args, kwargs, spec.written[0], target.layout)
+        return _shaped_as_target(draft, variant.op, args, kwargs, spec.written[0], target.layout)
     call.live = spec.random
     if spec.returns == spec.written and type(target) is Value and call.is_tensor:
-        _flag_doubtful_strides(op, twin.op, call, call, target)
+        _flag_doubtful_strides(op, variant.op, call, call, target)
         return Form({spec.written[0]: call}, [None])
-    # The twin returns the op's results, then the written arguments that are not among them.
+    # The variant returns the op's results, then the written arguments that are not among them.
     slots = [*spec.returns, *(name for name in spec.written if name not in spec.returns)]
     values = [call] if len(slots) == 1 else [draft.item(call, index) for index in range(len(slots))]
     written = {name: unpacked(draft, value) for name, value in zip(slots, values) if name}
     for name, value in written.items():
-        _flag_doubtful_strides(op, twin.op, call, value, named[name])
+        _flag_doubtful_strides(op, variant.op, call, value, named[name])
     return Form(written, [None if name else value for name, value in zip(spec.returns, values)])
 
 
 def _shaped_as_target(
-    draft: Draft, twin: OpOverload, args: Arguments, kwargs: Keywords, name: str, target: Layout
+    draft: Draft, variant: OpOverload, args: Arguments, kwargs: Keywords, name: str, target: Layout
 ) -> Form:
     """Some fake kernels fail on numbers that depend on the data. A sample gives the dtype, and the shape is known."""
 
@@ -132,9 +132,9 @@ def _shaped_as_target(
             return info.fresh([2 if depends_on_data(n) else example(n) for n in info.size])
         return 1 if isinstance(info, torch.SymInt) else 1.0 if isinstance(info, torch.SymFloat) else info
 
-    dtype = draft.fakes.infer(twin, *mapped(sampled, (args, kwargs))).result.dtype
-    call = draft.call(twin, args, kwargs, target.fresh(target.size, dtype))
-    call.live, call.unsure = effects.is_random(twin), True
+    dtype = draft.fakes.infer(variant, *mapped(sampled, (args, kwargs))).result.dtype
+    call = draft.call(variant, args, kwargs, target.fresh(target.size, dtype))
+    call.live, call.unsure = effects.is_random(variant), True
     return Form({name: call}, [None])
 
 
@@ -142,12 +142,12 @@ def unpacked(draft: Draft, value: Value) -> Value | list[Value]:
     return value if value.is_tensor else [draft.item(value, i) for i in range(len(value.parts))]
 
 
-def _options_of_out(draft: Draft, twin: Twin, args: list[Argument], kwargs: Named, out: Layout) -> Named:
+def _options_of_out(draft: Draft, variant: Variant, args: list[Argument], kwargs: Named, out: Layout) -> Named:
     """Factories take their dtype from `out`, and reductions accumulate in it."""
-    if twin.options:
-        return {name: getattr(out, name) for name in ("dtype", "device") if name in twin.options}
-    names = effects.signature(twin.op).names
-    open_dtype = "dtype" in names and effects.by_name(twin.op, args, kwargs).get("dtype") is None
+    if variant.options:
+        return {name: getattr(out, name) for name in ("dtype", "device") if name in variant.options}
+    names = effects.signature(variant.op).names
+    open_dtype = "dtype" in names and effects.by_name(variant.op, args, kwargs).get("dtype") is None
     if not open_dtype or len(args) > names.index("dtype"):
         return {}
     source = next((each.layout.dtype for each in leaves(args, Value)), out.dtype)
@@ -155,7 +155,7 @@ def _options_of_out(draft: Draft, twin: Twin, args: list[Argument], kwargs: Name
 
 
 def _flag_doubtful_strides(
-    op: OpOverload, twin: OpOverload, call: Value, value: Value | list[Value], target: Value | list[Value]
+    op: OpOverload, variant: OpOverload, call: Value, value: Value | list[Value], target: Value | list[Value]
 ) -> None:
     """Fake strides are wrong for some ops, so trust them only where no kernel could choose otherwise."""
     if isinstance(value, list) or isinstance(target, list):
@@ -165,10 +165,10 @@ def _flag_doubtful_strides(
     info = value.layout
     if len(info.long_dims) < 2 or not same_shape(info.size, target.layout.size):
         return
-    if info.is_contiguous and _is_plain(op, twin) and all(map(_is_packed, call.inputs)):
+    if info.is_contiguous and _is_plain(op, variant) and all(map(_is_packed, call.inputs)):
         return
     operands = [each for each in call.inputs if each.is_tensor]
-    pointwise = torch.Tag.pointwise in twin.tags
+    pointwise = torch.Tag.pointwise in variant.tags
     in_place = not effects.signature(op).outs
     if in_place and pointwise:
         old = target.layout
@@ -183,10 +183,10 @@ def _flag_doubtful_strides(
 
 
 @functools.cache
-def _is_plain(op: OpOverload, twin: OpOverload) -> bool:
+def _is_plain(op: OpOverload, variant: OpOverload) -> bool:
     """Whether contiguous operands give a contiguous result, on fake and real tensors alike."""
-    tagged = torch.Tag.pointwise in twin.tags or torch.Tag.reduction in twin.tags
-    return tagged or not effects.signature(op).outs or twin.overloadpacket in _PLAIN_OUT
+    tagged = torch.Tag.pointwise in variant.tags or torch.Tag.reduction in variant.tags
+    return tagged or not effects.signature(op).outs or traits.has(variant, Trait.CONTIGUOUS_RESULT)
 
 
 def _is_packed(value: Value) -> bool:

@@ -1,0 +1,1 @@
+"""Autograd, and the signature of its graphs."""

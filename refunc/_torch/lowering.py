@@ -1,0 +1,1 @@
+"""What lowering to a set of ops asks of torch."""
