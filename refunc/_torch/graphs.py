@@ -159,3 +159,19 @@ def aot_autograd_module() -> object:
     from torch._functorch import aot_autograd
 
     return aot_autograd
+
+
+def node_source(node: Node, pass_name: str) -> object:
+    """An entry of `meta["from_node"]`. Given the node, some versions would copy its whole history."""
+    from torch.fx.traceback import NodeSource, NodeSourceAction
+
+    source = NodeSource(None, pass_name, NodeSourceAction.CREATE)
+    source.node_info = NodeSource.NodeInfo(node.name, str(node.target), id(node.graph))
+    source.from_node = list(node.meta.get("from_node", ()))
+    return source
+
+
+def tensor_metadata(tensor: torch.Tensor) -> object:
+    from torch.fx.passes.shape_prop import _extract_tensor_metadata
+
+    return _extract_tensor_metadata(tensor)

@@ -9,6 +9,8 @@ import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils import _pytree as pytree
 
+from .tensors import bare, storage_id
+
 _T = TypeVar("_T")
 _WRITTEN_BY_KERNEL: dict[object, list[str]] = {}
 
@@ -49,23 +51,47 @@ def indexes_for_attention(flat_apply: torch.fx.Node) -> bool:
     return flat_apply.args[2:3] == ("torch._dynamo._trace_wrapped_higher_order_op.ModIndex",)
 
 
-def written_by_triton_kernel(
-    kernel_idx: int,
-    constant_args_idx: int,
-    kwargs: dict[str, object],
-    tma_descriptor_metadata: Any,
-    **launch: object,
-) -> list[str]:
-    """The parameters that the kernel stores through, from its compiled form. All tensors, if that cannot tell."""
+def written_by_kernel(op: Any, call: Mapping[str, Any]) -> list[str]:
+    """The parameters that a user's kernel stores through. All tensors, if that cannot be told."""
+    if op.name() != "triton_kernel_wrapper_mutation":
+        from torch._higher_order_ops.user_kernel_hop import get_user_kernel_hop_info  # type: ignore[import-not-found]
+
+        return get_user_kernel_hop_info(op).get_mutated_tensors(call, dict(call["kwargs"]))
     from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors, kernel_side_table
 
+    index, constants, kwargs = call["kernel_idx"], call["constant_args_idx"], dict(call["kwargs"])
     kinds = {name: value.dtype if isinstance(value, torch.Tensor) else value for name, value in kwargs.items()}
-    key = kernel_side_table.get_kernel(kernel_idx), constant_args_idx, repr((kinds, tma_descriptor_metadata))
+    key = kernel_side_table.get_kernel(index), constants, repr((kinds, call["tma_descriptor_metadata"]))
     if key not in _WRITTEN_BY_KERNEL:  # The answer costs a compilation.
-        _WRITTEN_BY_KERNEL[key] = get_mutated_tensors(
-            kernel_idx, constant_args_idx, dict(kwargs), tma_descriptor_metadata
-        )
+        _WRITTEN_BY_KERNEL[key] = get_mutated_tensors(index, constants, kwargs, call["tma_descriptor_metadata"])
     return _WRITTEN_BY_KERNEL[key]
+
+
+def is_base_hop(op: HigherOrderOperator) -> bool:
+    """Whether it runs its one subgraph on its other arguments, as `BaseHOP` has it."""
+    from torch._higher_order_ops.base_hop import BaseHOP
+
+    kernel = "_call_CompositeExplicitAutograd"
+    return isinstance(op, BaseHOP) and getattr(type(op), kernel) is getattr(BaseHOP, kernel)
+
+
+def has_functionalization_rule(op: HigherOrderOperator) -> bool:
+    return torch._C.DispatchKey.Functionalize in op.py_kernels
+
+
+def leaves_arguments_alone(op: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+    """Whether, by its functionalization rule, this call on fake tensors neither writes an argument nor returns one."""
+    from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+
+    def storages(tree: object) -> set[int]:
+        return {storage_id(bare(each)) for each in pytree.tree_leaves(tree) if torch.is_tensor(each)}
+
+    with FunctionalTensorMode(_allow_token_discovery=True):
+        given = pytree.tree_map_only(torch.Tensor, FunctionalTensor.to_functional, (args, kwargs))
+        results = op(*given[0], **given[1])
+    tensors = [each.elem for each in pytree.tree_leaves(given) if isinstance(each, FunctionalTensor)]
+    written = any(map(torch._functionalize_has_data_mutation, tensors))  # type: ignore[attr-defined]
+    return not written and storages(results).isdisjoint(storages(given))
 
 
 def is_triton_op(op: OpOverload) -> bool:

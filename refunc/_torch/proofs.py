@@ -33,3 +33,9 @@ def without_floors_at_one(expression: sympy.Expr) -> sympy.Expr:
 def at_example(shape_env: ShapeEnv, expression: sympy.Expr) -> sympy.Expr:
     """Symbols that depend on the data have no example, and stay."""
     return expression.xreplace(shape_env.backed_var_to_val)
+
+
+def is_as_wide(shape_env: ShapeEnv, old: sympy.Symbol, new: sympy.Symbol) -> bool:
+    """Whether `old` is still a symbol of its own, and may be as large as `new`."""
+    ranges = shape_env.var_to_range
+    return old in ranges and old not in shape_env.replacements and bool(ranges[old].upper >= ranges[new].upper)

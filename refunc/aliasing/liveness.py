@@ -28,7 +28,7 @@ from refunc.ir.sizes import known
 from refunc.ops import effects, traits
 from refunc.ops.effects import Kind
 from refunc.ops.step_search import steps_between
-from refunc.ops.steps import Anywhere, Bounds, Detach, Step
+from refunc.ops.steps import Anywhere, Bounds, Detach, Step, Strided
 from refunc.ops.traits import Trait
 
 
@@ -108,11 +108,17 @@ class Place(ViewTree["Place", Layout | None]):
 
     def _extent(self, step: Step | None) -> Bounds | None:
         """The bounds of a step from here, if disjoint bounds mean disjoint elements."""
-        return step.bounds if step and step.bounds and self._is_injective else None
+        return step.bounds if step and step.bounds and self.is_injective else None
 
     @cached_property
-    def _is_injective(self) -> bool:
-        return self.layout is not None and not may_overlap_itself(self.layout)
+    def is_injective(self) -> bool:
+        """Whether it shows no element twice. A slice of such a tensor does not, whatever is known of its bounds."""
+        inherited = (
+            self.parent is not None and self.step is not None and self.step.invertible and self.parent.is_injective
+        )
+        return self.layout is not None and (
+            (inherited and not isinstance(self.step, Strided)) or not may_overlap_itself(self.layout)
+        )
 
     def _children_near(self, child: Place | None) -> Iterator[Place]:
         yield from self._others

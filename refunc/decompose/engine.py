@@ -29,10 +29,12 @@ class Engine:
         """Edit the graph, without generating code. A refusal may come after some edits."""
         lean = self.policy.for_runtime
         with self._assuming(scope):
-            modified, returned = self._run(scope.without_autograd() if lean else scope, exit, lean=lean)
+            modified, returned = self._run(
+                scope.under(scope.initial_mode._replace(autograd=False)) if lean else scope, exit, lean=lean
+            )
         if lean:
             modified |= for_runtime.drop_stride_copies(scope.renewed(), exit, returned)
-        if self.policy.prune:
+        if self.policy.as_torch:
             modified |= prune(scope.module)
         return Report(modified, returned)
 
@@ -43,6 +45,8 @@ class Engine:
         report = remove_writes(scope, exit, Request(keep, guarded=self.policy.guards is Guards.TRACER))
         scope = _after(scope, report.modified)
         edited = self.policy.inlined is not None and inline_regions(scope, self.policy.inlined)
+        if edited and scope.initial_mode.autocast and not self.builder.is_nested:  # The graph holds those casts now.
+            scope = scope.under(scope.initial_mode._replace(autocast=()))
         edited |= lean and for_runtime.drop_eager_only_calls(scope.module)
         decomposed = decompose(self.builder, _after(scope, edited), loose_outputs=loose_outputs or lean)
         return Report(expanded or report.modified or edited or decomposed, report.returned)

@@ -30,6 +30,8 @@ def expand(builder: Builder, scope: Scope, *, copies_back: bool = False, writes:
     chosen = _hidden_writes(builder, scope, copies_back) if writes else set()
     if builder.policy.decomposes:
         chosen |= {node for node in scope.graph.nodes if _hides_entry(builder, scope, node)}
+    if builder.policy.ops_only and not builder.is_nested:
+        chosen.update(node for node in scope.graph.nodes if _is_python_call(scope, node))
     if not chosen:
         return any(inside)
     sweep = Substitution(scope)
@@ -64,6 +66,15 @@ def _modules_reading_state(scope: Scope, found: scan.Suspects, writing: set[Node
     exposed = {placement.allocation for node, placement in scope.inputs.items() if node.op == "get_attr"}
     exposed = exposed.union(*map(memories, writing))
     return {node for node in found.others if effects.kind_of(node) is Kind.TRACEABLE and memories(node) & exposed}
+
+
+def _is_python_call(scope: Scope, node: Node) -> bool:
+    if type(node.target) is OpOverload or not node.op.startswith("call") or _torch.aten_op(node.target):
+        return False
+    if node.op == "call_method" or effects.kind_of(node) is Kind.TRACEABLE:
+        return True
+    is_operator = _torch.home_of(node.target) in ("_operator", "builtins")
+    return is_operator and any(isinstance(scope.info(each), Layout) for each in node.all_input_nodes)
 
 
 def _hides_entry(builder: Builder, scope: Scope, node: Node) -> bool:

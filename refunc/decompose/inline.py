@@ -29,13 +29,14 @@ def inline_regions(scope: Scope, chosen: Selector) -> bool:
     regions = [node for each in subgraphs.all_modules(scope.module) for node in subgraphs.higher_order_nodes(each)]
     autocasts = {node for node in regions if subgraphs.rule_of(node).autocast}
     inlined = set(filter(is_inlined, regions))
+    cast = False
     if not autocasts <= inlined:  # One that stays would cast what an inner one shields.
         inlined -= autocasts
-    elif autocasts:
+    elif cast := bool(autocasts or scope.initial_mode.autocast):
         _make_casts_explicit(scope)
     if inlined:
         _dissolve_all(scope.module, inlined, set(scope.grad_inputs))
-    return bool(inlined)
+    return cast or bool(inlined)
 
 
 def _make_casts_explicit(scope: Scope) -> None:

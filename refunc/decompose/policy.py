@@ -38,7 +38,8 @@ class Policy:
     fallback: Callable[[OpOverload], Sequence[Entry]] | None = None  # More entries for an op, after the table's.
     legal: Selector | None = None  # Nodes that stay whole. If given, an entry that leaves others gives way to the next.
     inlined: Selector | None = None  # The regions, such as those of no_grad, whose nodes move into the graph around.
-    prune: bool = False  # Whether dead code goes, the caller's too.
+    ops_only: bool = False  # Whether tensor methods, torch's functions and modules become the ops that they call.
+    as_torch: bool = False  # The form of torch's lowering: no dead code, its `meta`, and its order of inputs.
     for_runtime: bool = False  # Whether what only eager can observe goes: see `for_runtime`.
 
     @property

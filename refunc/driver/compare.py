@@ -41,9 +41,10 @@ class _Tolerance(NamedTuple):
 
 
 class _Run(NamedTuple):
-    outputs: list[object]
+    outputs: Sequence[tuple[_torch.pytree.KeyPath, object]]
     inputs: Mapping[str, object]
     state: dict[str, torch.Tensor]
+    is_graph: bool
 
 
 @public
@@ -126,14 +127,35 @@ def _as_candidate() -> Iterator[None]:
 def _check_runs(actual: _Run, expected: _Run, before: Mapping[str, torch.Tensor], tolerance: _Tolerance) -> None:
     if len(actual.outputs) != len(expected.outputs):
         raise MismatchError(f"the candidate has {len(actual.outputs)} outputs, the reference {len(expected.outputs)}")
-    for index, pair in enumerate(zip(actual.outputs, expected.outputs)):
-        _check(f"output {index}", *pair, tolerance, strides=True)
+    for name, found, wanted in _paired(actual, expected):
+        _check(f"output {name}", found, wanted, tolerance, strides=True)
     for name, value in expected.inputs.items():
         _check(f"input {name} after the call", actual.inputs[name], value, tolerance)
     # A weight or an attribute that only one side has must not move. Inside an object it may be mere scratch.
     for name, value in before.items():
         found, wanted = actual.state.get(name, value), expected.state.get(name, value)
         _check(f"buffer `{name}` after the call", found, wanted, tolerance)
+
+
+def _paired(actual: _Run, expected: _Run) -> Iterator[tuple[object, object, object]]:
+    """Outputs go by their keys and fields. A graph may give them as one flat tuple, and they then go by position."""
+    runs = actual, expected
+    names = [[tuple(map(_name_of, path)) for path, _ in run.outputs] for run in runs]
+    flat = [each in ([()], [(index,) for index in range(len(each))]) for each in names]
+    if all(flat) or any(is_flat and run.is_graph for is_flat, run in zip(flat, runs)):
+        names = [[(index,) for index in range(len(expected.outputs))]] * 2
+    found = {name: value for name, (_, value) in zip(names[0], actual.outputs)}
+    for name, (_, value) in zip(names[1], expected.outputs):
+        label = ".".join(map(str, name))
+        if name not in found:
+            raise MismatchError(f"the candidate has no output {label}: its result has another structure")
+        yield label, found[name], value
+
+
+def _name_of(key: object) -> object:
+    return (
+        key.idx if isinstance(key, _torch.pytree.SequenceKey) else str(getattr(key, "key", getattr(key, "name", key)))
+    )
 
 
 def _callable(program: object) -> _Program:
@@ -172,8 +194,9 @@ def _run(program: _Program, args: Sequence[object], kwargs: Mapping[str, object]
     args, kwargs = copy.deepcopy((tuple(args), dict(kwargs)), memo)
     if isinstance(program, torch.nn.Module):
         program = copy.deepcopy(program, memo)
-    with _seeded(), _new_memory_filled(), torch.no_grad():
-        outputs = _torch.pytree.tree_leaves(program(*args, **kwargs))
+    # The generator, the warning filters and the deterministic mode belong to the whole process.
+    with _torch.compile_lock(), _seeded(), _new_memory_filled(), torch.no_grad():
+        outputs = program(*args, **kwargs)
     named = {**{str(index): each for index, each in enumerate(args)}, **{f"`{k}`": v for k, v in kwargs.items()}}
     inputs = {
         name + _torch.pytree.keystr(path): leaf
@@ -181,7 +204,9 @@ def _run(program: _Program, args: Sequence[object], kwargs: Mapping[str, object]
         for path, leaf in _torch.pytree.tree_leaves_with_path(each)
         if torch.is_tensor(leaf)
     }
-    return _Run(outputs, inputs, _held_by(program))
+    return _Run(
+        _torch.pytree.tree_leaves_with_path(outputs), inputs, _held_by(program), isinstance(program, GraphModule)
+    )
 
 
 @contextlib.contextmanager

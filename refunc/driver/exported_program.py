@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 from collections.abc import Collection, Container, Mapping, Sequence
 from typing import Any
@@ -23,7 +22,7 @@ from refunc import _torch
 from refunc.aliasing import scan
 from refunc.decompose import guards
 from refunc.driver.constants import hoist_constants, tensor_attributes
-from refunc.driver.signature import declare_outputs, input_specs, mutations
+from refunc.driver.signature import declare_outputs, input_specs, mutations, order_inputs
 from refunc.errors import InputError
 from refunc.ir.layout import layout_of
 from refunc.ir.scope import Placement, Scope, fake_mode_of
@@ -71,14 +70,17 @@ def rebuilt(
     dropped: Collection[int] = (),
     *,
     functional: bool,
+    ordered: bool = False,
 ) -> ExportedProgram:
     """`program` around an edited copy of its graph, whose last outputs are the new values of `mutated`.
 
     The outputs at the `dropped` positions are state that the graph now writes itself.
+    With `ordered`, the inputs are put in torch's order.
     """
     module = scope.module
     specs = {
-        slot: dataclasses.replace(spec, arg=copy.copy(spec.arg)) for slot, spec in input_specs(program, module).items()
+        slot: dataclasses.replace(spec, arg=dataclasses.replace(spec.arg, name=slot.name))
+        for slot, spec in input_specs(program, module).items()
     }
     state, constants = dict(program.state_dict), dict(program.constants)
     for slot in mutated:
@@ -91,6 +93,8 @@ def rebuilt(
     hoist_constants(module, scope.fakes)
     _make_loadable(module)
     _lift_constants(scope, specs, constants, taken={*state, *constants})
+    if ordered:
+        order_inputs(module, specs)
     signature = ExportGraphSignature(
         [specs[slot] for slot in module.graph.find_nodes(op="placeholder")],
         declare_outputs(program, module, specs, mutated, dropped),

@@ -52,16 +52,22 @@ def functionalize(
 
 
 def run_stage(
-    graph: Graph, example_inputs: object, policy: Policy, *, inplace: bool = False, mode: Mode = DEFAULT_MODE
+    graph: Graph,
+    example_inputs: object,
+    policy: Policy,
+    *,
+    inplace: bool = False,
+    mode: Mode = DEFAULT_MODE,
+    trusted: bool = False,
 ) -> StageResult[Graph]:
-    """`functionalize`, which also says whether anything changed."""
+    """`functionalize`, which also says whether anything changed. A fresh trace's values are `trusted`."""
     module = module_of(graph)
     with working(), exported_program.declared_facts(graph):
         idle = not policy.decomposes and is_plainly_functional(graph)
         if idle and inplace and graph is module and example_inputs is None:
             return StageResult(graph, False)
         space = Workspace(graph, example_inputs, mode)
-        report = Report(False) if idle else space.run(Engine(_settled(policy, graph)))
+        report = Report(False) if idle else space.run(Engine(_settled(policy, graph)), trusted=trusted)
         return StageResult(space.result(report.returned, functional=True, inplace=inplace), report.modified)
 
 
@@ -74,7 +80,11 @@ def is_plainly_functional(graph: GraphModule | ExportedProgram) -> bool:
 
 
 def _settled(policy: Policy, graph: GraphModule | ExportedProgram) -> Policy:
-    """Entries may add composite ops only to a graph that still holds some, or Python-level calls."""
+    """Entries may add composite ops only to a graph that still holds some, or Python-level calls.
+
+    A program may hold no such call, though a pass can leave one.
+    """
+    policy = dataclasses.replace(policy, ops_only=isinstance(graph, ExportedProgram))
     if policy.composites is not Composites.AS_IN_GRAPH:
         return policy
     high_level = isinstance(graph, ExportedProgram) or bool(scan.suspects(graph).others)

@@ -60,5 +60,16 @@ def declare_outputs(
     ]
 
 
+def order_inputs(module: GraphModule, specs: Mapping[Node, InputSpec]) -> None:
+    """Tokens, parameters, buffers, constants, and then the user's."""
+    ranks = {InputKind.TOKEN: 0, InputKind.PARAMETER: 1, InputKind.BUFFER: 2, InputKind.USER_INPUT: 4}
+    slots = module.graph.find_nodes(op="placeholder")
+    ordered = sorted(slots, key=lambda slot: ranks.get(specs[slot].kind, 3))
+    if ordered != slots:
+        first_call = next(node for node in module.graph.nodes if node.op != "placeholder")
+        for slot in ordered:
+            first_call.prepend(slot)
+
+
 def _as_output(spec: InputSpec) -> tuple[OutputKind, str | None]:
     return _KINDS.get(spec.kind, OutputKind.BUFFER_MUTATION), spec.target or spec.arg.name

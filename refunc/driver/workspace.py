@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import contextvars
 import copy
 import gc
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -15,9 +16,9 @@ from torch.fx import GraphModule, Node
 from refunc import _torch
 from refunc.decompose import guards
 from refunc.decompose.engine import Engine
-from refunc.driver import bare_graph, edge_dialect, examples, exported_program, module_calls, signature
+from refunc.driver import bare_graph, edge_dialect, examples, exported_program, module_calls, provenance, signature
 from refunc.errors import InputError
-from refunc.ir.modes import DEFAULT_MODE, Mode
+from refunc.ir.modes import DEFAULT_MODE, Mode, callers_mode
 from refunc.ir.modules import copy_module, recompile_all
 from refunc.ir.scope import Scope
 from refunc.ops import propagate, subgraphs
@@ -25,6 +26,7 @@ from refunc.removal.exits import CopyBack, Exit
 from refunc.removal.sweep import Report
 
 Graph = TypeVar("Graph", bound=GraphModule | ExportedProgram)
+_callers_mode = contextvars.ContextVar("mode", default=DEFAULT_MODE)
 
 
 def module_of(graph: object) -> GraphModule:
@@ -48,16 +50,17 @@ class Workspace:
         self.module = copy_module(module_of(graph))
         if self.program is not None:
             self._given = exported_program.user_examples(self.program, self.module, example_inputs)
-            self._examples = exported_program.state_examples(self.program, self.module) | self._given
+            self._weights = exported_program.state_examples(self.program, self.module)
+            self._examples = self._weights | self._given
         else:
             self._given = {} if example_inputs is None else examples.bind_inputs(self.module, example_inputs)
-            self._examples = self._given
+            self._examples, self._weights = self._given, {}
         if example_inputs is None:
             self._given = {}
         examples.check_fit(self._given)
         self._calls = [] if self.program is None else copy.deepcopy(self.program.module_call_graph)
         self._markers: module_calls.Markers | None = None
-        self._mode = mode
+        self._mode, self._as_torch = mode, False
         self._is_edge = edge_dialect.is_edge(self.module)
         self._fakes = examples.fakes_for(self.module, self._given)
 
@@ -69,11 +72,21 @@ class Workspace:
         """Carry on with what someone else's pass made of the copy. Its ops are left in their dialect."""
         slots = dict(zip(self.module.graph.find_nodes(op="placeholder"), module.graph.find_nodes(op="placeholder")))
         self._examples = {slots[slot]: example for slot, example in self._examples.items()}
+        self._weights = {slots[slot]: weight for slot, weight in self._weights.items()}
         self.module, self._is_edge = module, False
 
     def with_values(self) -> Workspace:
-        propagate.fill_values(Scope(self.module, self._fakes, self._mode), self._given)
+        """Make every `meta["val"]` follow from the nodes and the weights."""
+        self._valued_scope()
         return self
+
+    def _valued_scope(self) -> Scope:
+        scope, casting = self.scope(), self._mode._replace(autocast=_callers_mode.get().autocast)
+        if casting.autocast and not self._mode.autocast and propagate.was_traced_under(scope, casting):
+            self._mode, scope = casting, scope.under(casting)
+        with guards.assuming(self._fakes):
+            updated = propagate.update_values(scope, self._given, self._weights)
+        return self.scope() if updated else scope
 
     def scope(self) -> Scope:
         return Scope(self.module, self._fakes, self._mode, examples.placements(self._examples))
@@ -87,8 +100,14 @@ class Workspace:
         self._markers = module_calls.Markers(self.module.graph, self._calls)
         return self
 
-    def run(self, engine: Engine) -> Report:
-        return engine.run(self.with_values().with_markers().scope(), self.exit)
+    def run(self, engine: Engine, *, trusted: bool = False) -> Report:
+        """`trusted` says that a trace has just given the graph all its values."""
+        scope = self.scope() if trusted else self._valued_scope()
+        self._as_torch = engine.policy.as_torch
+        if self._as_torch:
+            provenance.point_back(self.module, module_of(self.original))
+        self._markers = module_calls.Markers(self.module.graph, self._calls)
+        return engine.run(scope.renewed() if self._markers.needed else scope, self.exit)
 
     def result(
         self,
@@ -111,8 +130,10 @@ class Workspace:
         if self._markers is not None and self._markers.needed:
             updates = {each.state: each.value for each in signature.mutations(self.program, self.module, mutated)}
             self._markers.remove(self.scope(), updates)
+        if self._as_torch:
+            provenance.complete(self.module, self._fakes)
         built = exported_program.rebuilt(
-            self.program, self.scope(), self._calls, mutated, dropped, functional=functional
+            self.program, self.scope(), self._calls, mutated, dropped, functional=functional, ordered=self._as_torch
         )
         if not inplace:
             return built
@@ -131,12 +152,14 @@ def _drop_unused_subgraphs(module: GraphModule, original: GraphModule) -> None:
 @contextlib.contextmanager
 def working() -> Iterator[None]:
     """For the whole of any work on a caller's graph. Threads take turns, as copies of a graph share its fake mode."""
+    mode = callers_mode()  # Isolation hides it.
     with _torch.compile_lock(), _torch.isolated():
-        collecting = gc.isenabled()
+        collecting, token = gc.isenabled(), _callers_mode.set(mode)
         try:
             gc.disable()  # Most of what the stage allocates lives until it ends, and full collections walk all of it.
             yield
         finally:
+            _callers_mode.reset(token)
             if collecting:
                 gc.enable()
 

@@ -38,6 +38,8 @@ from refunc.ir.sizes import SYMBOLIC
 from refunc.ops import subgraphs
 from refunc.ops.dead_code import lost_to_torch
 
+_EMPTY: Table = {}  # To torch, None is the default table.
+
 
 def like(fakes: Fakes, examples: Sequence[object]) -> list[object]:
     """Fake tensors of our own that alias, and require gradients, as the examples do."""
@@ -176,14 +178,18 @@ def retraced(
 
 
 def functionalized_by_torch(
-    program: ExportedProgram, policy: Policy, refused: UnsupportedWriteError
+    program: ExportedProgram,
+    policy: Policy,
+    refused: UnsupportedWriteError,
+    table: Table | None = _EMPTY,
+    triton_ops: bool = False,
 ) -> ExportedProgram:
-    """A program that the stage has refused, with its writes removed by torch."""
+    """A program that the stage has refused, with its writes removed by torch, which applies the table too."""
     writes = [node for each in subgraphs.all_modules(program.graph_module) for node in scan.suspects(each).writes]
     if any(node.target in policy.table or (policy.keep and policy.keep(node)) for node in writes):
         raise refused  # torch would remove these writes in its own way.
     try:
-        return retraced(program, refused, {}, generator=not policy.for_runtime)
+        return retraced(program, refused, table, triton_ops, generator=not policy.for_runtime)
     except RefuncError:
         raise
     except Exception as error:

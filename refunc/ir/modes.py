@@ -73,3 +73,11 @@ class Modes:
 
     def after(self, position: int) -> Mode:
         return self._modes[bisect.bisect_right(self._positions, position)]
+
+
+def callers_mode(*, grad: bool = True) -> Mode:
+    """The autocast that is on in this thread."""
+    mode = Mode(grad)
+    for device in ("cpu", "cuda"):
+        mode = mode.with_autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
+    return mode

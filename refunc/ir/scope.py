@@ -62,9 +62,9 @@ class Scope:
         scope.is_subgraph = self.is_subgraph
         return scope
 
-    def without_autograd(self) -> Scope:
+    def under(self, mode: Mode) -> Scope:
         scope = self.renewed()
-        scope.initial_mode = self.initial_mode._replace(autograd=False)
+        scope.initial_mode = mode
         return scope
 
     @cached_property

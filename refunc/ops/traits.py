@@ -22,6 +22,7 @@ class Trait(enum.Enum):
     RESHAPES = enum.auto()  # And the view may have any strides.
     SETS_MEMORY_FORMAT = enum.auto()  # And the view is the argument itself.
     UNDECLARED_VIEW = enum.auto()  # It may return a view, though its schema does not say so and no rule says which.
+    MAY_BE_INACTIVE = enum.auto()  # It then returns its argument.
     CHANGES_METADATA = enum.auto()
     ALLOCATES_NON_DENSE = enum.auto()
     PICKS_COMPONENT = enum.auto()  # Of complex numbers.
@@ -78,6 +79,7 @@ TABLE: dict[str, tuple[Trait | HiddenWrite, ...]] = {
     "view": (T.FIXED_RANK, T.SPELLS_SHAPE),
     "expand": (T.SPELLS_SHAPE,),
     "_unsafe_view item": (T.FIXED_RANK,),
+    "dropout": (T.MAY_BE_INACTIVE,),
     "real imag": (T.PICKS_COMPONENT,),
     "t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ resize_as_ set_": (T.CHANGES_METADATA,),
     "as_strided_ resize_": (T.CHANGES_METADATA, T.TAKES_STRIDES),

@@ -27,10 +27,10 @@ from refunc.aliasing.views import View
 from refunc.errors import UnsupportedWriteError
 from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves
-from refunc.ir.overlap import may_overlap_itself
 from refunc.ir.scope import is_input
 from refunc.ops import effects, subgraphs, traits
 from refunc.ops.effects import Kind
+from refunc.reinplacing import wrappers
 from refunc.reinplacing.goals import Goals, WriteBack, find_update
 from refunc.reinplacing.gradients import Gradients
 from refunc.reinplacing.runtime import Runtime
@@ -95,16 +95,18 @@ class Sweep:
                 update = find_update(self.liveness, node)
                 if reason := self._try(update) if update else "none of its pieces lies where it belongs":
                     self.reasons[node] = reason
-            elif self._only_restores_strides(node) and (update := find_update(self.liveness, node)):
+            elif self._is_needless_in_place(node) and (update := find_update(self.liveness, node)):
                 self._try(update)
 
     def has_arrived(self, write_back: WriteBack) -> bool:
         return self.liveness.place_of(write_back.source).is_same(self.liveness.place_of(write_back.state))
 
-    def _only_restores_strides(self, node: Node) -> bool:
-        """A clone that follows a join gives back the strides that, in place, were never lost."""
+    def _is_needless_in_place(self, node: Node) -> bool:
+        """A clone that only serves a wrapper, or that follows a join and gives back strides that were never lost."""
         if node.target is not aten.clone.default or not node.users:
             return False
+        if wrappers.served_by(self.scope, node):
+            return True
         old, new = self.scope.layout(node.all_input_nodes[0]), self.relayout.infos.get(node.all_input_nodes[0])
         return isinstance(new, Layout) and not new.same_strides(old) and new.same_strides(self.scope.layout(node))
 
@@ -146,7 +148,7 @@ class Sweep:
         self.updates.append(trial.decision)
         self.promises.pop(node, None)
         if self.runtime.has_strides:
-            for wrapper in self.relayout.promised:
+            for wrapper in {*self.relayout.promised, *wrappers.served_by(self.scope, node)}:
                 self.promises.setdefault(wrapper, []).append(node)
             self.liveness.layouts |= {n: info for n, info in self.relayout.accept().items() if isinstance(info, Layout)}
         for result, target in trial.results.items():
@@ -190,7 +192,7 @@ class Sweep:
             return
         owner, write_back = route.source, self._write_back(node, place)
         allocation = self._open(place.top, owner)
-        if may_overlap_itself(layout) or any(layout.bits):
+        if not place.is_injective or any(layout.bits):
             yield f"`{target.source.name}` may show an element twice, or is a lazy conjugate"
         if not allocation.is_input:
             if self.runtime.state_only:
@@ -206,7 +208,7 @@ class Sweep:
     def _against_write(self, update: Update, part: View, place: Place, *, is_operand: bool) -> Iterator[str]:
         """`is_operand` says that the call takes the tensor that it writes a second time."""
         node, layout, write_back = update.inner or update.node, place.layout, self._write_back(update.node, place)
-        if layout is None or may_overlap_itself(layout) or not place.is_within(self.liveness.place_of(part.source)):
+        if layout is None or not place.is_injective or not place.is_within(self.liveness.place_of(part.source)):
             yield f"the elements that it changes may repeat, or lie outside `{part.source.name}`"
             return
         op = _torch.aten_op(node.target)

@@ -9,13 +9,14 @@ from torch.fx import Node
 
 from refunc import _torch
 from refunc._torch import OpOverload
+from refunc.aliasing import assumptions
 from refunc.aliasing.links import Slot
 from refunc.aliasing.views import View
 from refunc.ir.nested import leaves, mapped
 from refunc.ir.scope import Scope
 from refunc.ops import effects, subgraphs, view_rules
 from refunc.ops.step_search import steps_between
-from refunc.ops.steps import Anywhere
+from refunc.ops.steps import Anywhere, Permute, Select, Slice
 from refunc.reinplacing.updates import Call, Update
 
 aten = torch.ops.aten
@@ -28,6 +29,29 @@ def is_wrapper(node: Node) -> bool:
 def counts_from_storage(node: Node) -> bool:
     """Whether a wrapper finds some view by its offset in the storage."""
     return is_wrapper(node) and any(name.endswith("_storage_offset") for name in node.kwargs)
+
+
+def served_by(scope: Scope, clone: Node) -> list[Node]:
+    """The wrappers for which a clone fixes the strides or the offset of a base, if that is all that it does."""
+    if clone.target is not aten.clone.default:
+        return []
+    source, base = clone.all_input_nodes[0], clone
+    if [user.target for user in clone.users] == [aten.permute.default]:
+        (base,) = clone.users
+    served: list[Node] = []
+    while users := [user for user in base.users if is_wrapper(user)]:  # Each takes the base from the one before.
+        update = unwrapped(scope, users[0])
+        slots = [slot for slot, part in update.targets.items() if part.source is base] if update else []
+        if update is None or update.call is None or not slots or (not served and len(base.users) > 1):
+            break
+        steps = (step for part in update.call.written if part.source is base for step in part.steps)
+        if source in assumptions.following_inputs(scope) and not all(
+            isinstance(s, Select | Slice | Permute) for s in steps
+        ):
+            return []  # In place too, it would find its part by the strides.
+        served.append(users[0])
+        base = next((user for user in users[0].users if user.args[1] == slots[0]), users[0])
+    return served if scope.layout(clone).same_strides(scope.layout(source)) else []
 
 
 def unwrapped(scope: Scope, node: Node) -> Update | None:

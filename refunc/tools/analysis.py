@@ -12,7 +12,9 @@ from torch.fx import GraphModule, Node
 from refunc.aliasing.regions import Region
 from refunc.calls import public
 from refunc.decompose.table import Table
-from refunc.errors import op_name
+from refunc.driver.workspace import module_of
+from refunc.errors import InputError, op_name
+from refunc.ops import subgraphs
 from refunc.tools import findings
 from refunc.tools.findings import Subject, Write, counted
 from refunc.tools.report import report_body
@@ -25,7 +27,8 @@ class Analysis:
     writes: tuple[Write, ...]
     regions: tuple[Region, ...]
     graph: nx.DiGraph[Node]
-    _subject: tuple[Subject, object] = field(compare=False)
+    _given: tuple[Subject, object] = field(compare=False)
+    _as_analyzed: list[object] = field(compare=False)
 
     def __repr__(self) -> str:
         if not self.writes:
@@ -44,6 +47,13 @@ class Analysis:
             lines += [_table(rows), f"{counted(len(brought), 'write')} from the table"]
         return "\n".join(lines)
 
+    @property
+    def _subject(self) -> tuple[Subject, object]:
+        if _listing(self._given[0]) != self._as_analyzed:
+            raise InputError("the graph has been edited since it was analyzed. Call `analyze` again.")
+        return self._given
+
+    @public
     def decisions(self) -> str:
         """A table of each write's functional form, its scatters, and each copy with its reason."""
         rows = [("write", "functional form", "scatters", "copies")]
@@ -52,6 +62,7 @@ class Analysis:
             rows.append((each.write.name, _ops(each.form), _ops(each.scatters), copies or "-"))
         return _table(rows) if self.regions else "no writes"
 
+    @public
     def copies(self) -> str:
         """A table of the copies that `reinplace` would leave, each with its bytes and its reason."""
         rows = [(each.node.name, f"{each.bytes:,}", each.reason) for each in findings.kept(*self._subject)]
@@ -59,6 +70,11 @@ class Analysis:
 
     def _repr_html_(self, title: str = "") -> str:
         return report_body(self.writes, self.regions, *self._subject, title)
+
+
+def _listing(graph: Subject) -> list[object]:
+    modules = subgraphs.all_modules(module_of(graph))
+    return [(node, node.target, node.args, node.kwargs) for each in modules for node in each.graph.nodes]
 
 
 def _source(write: Write) -> str:
@@ -85,4 +101,4 @@ def analyze(
     writes, regions, aliases = findings.find(graph, example_inputs)
     if decompositions is not None:
         writes += findings.brought_by(decompositions, graph, example_inputs)
-    return Analysis(writes, regions, aliases, (graph, example_inputs))
+    return Analysis(writes, regions, aliases, (graph, example_inputs), _listing(graph))

@@ -1,4 +1,4 @@
-"""Higher-order ops that write their own arguments: Triton kernels and leaf functions."""
+"""Higher-order ops that write their own arguments: users' kernels and leaf functions."""
 
 from __future__ import annotations
 
@@ -17,7 +17,12 @@ from refunc.ir.value import Value, swapped
 from refunc.ops.higher_order.rule import Outcome, Written
 
 
-class TritonKernel:
+class UserKernel:
+    """A Triton or CuTeDSL kernel. `functional` names the op that runs it on copies."""
+
+    def __init__(self, functional: str) -> None:
+        self._functional = functional
+
     def written(self, node: Node) -> list[Node]:
         return list(self._targets(node).values())
 
@@ -27,7 +32,7 @@ class TritonKernel:
         copied = {name: for_copying(draft, values[target]) for name, target in targets.items()}
         kwargs |= {"kwargs": {**kwargs["kwargs"], **copied}, "tensors_to_clone": list(targets)}
         infos = swapped(copied, "info")  # It returns a dict.
-        call = draft.call(_torch.higher_order("triton_kernel_wrapper_functional"), (), kwargs, infos)
+        call = draft.call(_torch.higher_order(self._functional), (), kwargs, infos)
         call.live = True
         new = {name: draft.call(operator.getitem, (call, name), {}, info) for name, info in infos.items()}
         return Outcome([Written(target, new[name], False) for name, target in targets.items()], [])
@@ -37,7 +42,7 @@ class TritonKernel:
         """By the names of the kernel's parameters."""
         fakes = _torch.map_nodes(node.kwargs, lambda each: each.meta.get("val", each.meta.get("example_value")))
         given = _torch.map_nodes(node.kwargs["kwargs"], lambda each: each)
-        return {name: given[name] for name in _torch.written_by_triton_kernel(**fakes)}
+        return {name: given[name] for name in _torch.written_by_kernel(node.target, fakes)}
 
 
 class LeafFunction:

@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from refunc import _torch
+from refunc.errors import FakeRunError
+from refunc.ir.layout import described, key_of
+from refunc.ir.modules import recompile_all
 from refunc.ir.nested import leaves
+from refunc.ir.scope import Scope
 from refunc.ir.sizes import known
-from refunc.ops.higher_order.kernels import LeafFunction, TritonKernel
+from refunc.ops.higher_order.kernels import LeafFunction, UserKernel
 from refunc.ops.higher_order.rule import Rule, Runs
 
 
@@ -38,6 +42,29 @@ def _operands_if_one_row(node: Node) -> Sequence[object] | None:
     return operands if known(rows < 2) else () if known(rows >= 2) else None
 
 
+def _as_functionalization_says(node: Node) -> Sequence[object] | None:
+    """An op that has a functionalization rule may still write, as a Triton kernel does. Running the rule shows it."""
+    if not all(each.op == "get_attr" or "val" in each.meta for each in node.all_input_nodes):
+        return None
+    key = node.target, key_of(_torch.map_nodes((node.args, node.kwargs), lambda each: described(each.meta.get("val"))))
+    if key not in _IS_FUNCTIONAL:
+        _IS_FUNCTIONAL[key] = _is_functional(node)
+    return () if _IS_FUNCTIONAL[key] else None
+
+
+def _is_functional(node: Node) -> bool:
+    assert node.graph.owning_module is not None
+    scope = Scope(node.graph.owning_module)
+    args, kwargs = scope.fakes.materialize(scope.infos((node.args, node.kwargs)))
+    for body in leaves((args, kwargs), GraphModule):  # A copy of a graph has no code yet.
+        recompile_all(body)
+    try:
+        with scope.fakes.quietly():
+            return scope.fakes.run(lambda: _torch.leaves_arguments_alone(node.target, args, kwargs), symbolic=True)
+    except FakeRunError:
+        return False
+
+
 def _once(first: int) -> Rule:
     return Rule(Runs.ONCE, shared=slice(first, None))
 
@@ -45,6 +72,9 @@ def _once(first: int) -> Rule:
 _ALL_NEW = Rule(returns=_new)
 _FUNCTIONAL_WRAPPER = Rule(Runs.SEALED, returns=_new, copies_for_op=True)
 _OPAQUE = Rule(returns=_unknown, opaque=True)
+_BASE_HOP = _once(1)
+FUNCTIONALIZED = Rule(returns=_as_functionalization_says, opaque=True)  # For a third party's op.
+_IS_FUNCTIONAL: dict[object, bool] = {}
 
 RULES: dict[str, Rule] = {
     # Regions.
@@ -86,7 +116,9 @@ RULES: dict[str, Rule] = {
     "auto_functionalized": _FUNCTIONAL_WRAPPER,
     "auto_functionalized_v2": _FUNCTIONAL_WRAPPER,
     # Kernels and delegates.
-    "triton_kernel_wrapper_mutation": Rule(returns=_new, kernel=TritonKernel()),
+    "triton_kernel_wrapper_mutation": Rule(returns=_new, kernel=UserKernel("triton_kernel_wrapper_functional")),
+    "cutedsl_kernel_wrapper_mutation": Rule(returns=_new, kernel=UserKernel("cutedsl_kernel_wrapper_functional")),
+    "cutedsl_kernel_wrapper_functional": _ALL_NEW,
     "triton_kernel_wrapper_functional": _ALL_NEW,
     "invoke_leaf_function": Rule(Runs.SEALED, returns=_as_its_fake_says, kernel=LeafFunction()),
     "inline_asm_elementwise": _ALL_NEW,
@@ -105,5 +137,15 @@ RULES: dict[str, Rule] = {
 
 
 def rule_for(target: object) -> Rule | None:
-    """None for anything but a higher-order op. One that has no rule may do anything."""
-    return RULES.get(target.name(), _OPAQUE) if isinstance(target, _torch.HigherOrderOperator) else None
+    """None for anything but a higher-order op. One of which nothing is known may do anything."""
+    if not isinstance(target, _torch.HigherOrderOperator):
+        return None
+    if rule := RULES.get(target.name()):
+        return rule
+    return (
+        _BASE_HOP
+        if _torch.is_base_hop(target)
+        else FUNCTIONALIZED
+        if _torch.has_functionalization_rule(target)
+        else _OPAQUE
+    )
