@@ -79,7 +79,7 @@ def record(
     *,
     keep: Keep = lambda op: False,
     mode: Mode = DEFAULT_MODE,
-    through: Through = lambda op: None,
+    through: Through | None = None,
     hidden_sizes: bool = True,
 ) -> Recording:
     """Record `function` on described arguments. Composite ops stay whole only if `keep` says so.
@@ -100,12 +100,10 @@ def record(
     nodes = list(graph.nodes)
     for symbol in symbols.unreadable((args, kwargs)) if hidden_sizes else ():
         placeholder(_torch.size_of(fakes.symbols, symbol))
-    output = graph.output(())
-    draft = Draft(Scope(_torch.module_around(_empty_module(), graph), fakes))
-    draft.at(output)
+    draft = draft_on(graph, fakes)
     inputs = [draft.existing(node) for node in nodes]
     recorder = Recorder(
-        draft, is_symbolic((args, kwargs)), mode, keep, through, functools.partial(_subgraph, fakes, keep, mode)
+        draft, is_symbolic((args, kwargs)), mode, keep, through, functools.partial(subgraph, fakes, keep, mode)
     )
     for node, value in zip(nodes, inputs):
         fake = node.meta["val"]
@@ -125,13 +123,21 @@ def record(
     return Recording(draft, inputs, mapped(recorder.value_of, result), recorder.written_at, recorder.chains)
 
 
+def draft_on(graph: Graph, fakes: Fakes) -> Draft:
+    """A draft for the calls of a graph that has only its placeholders so far."""
+    output = graph.output(())
+    draft = Draft(Scope(_torch.module_around(_empty_module(), graph), fakes))
+    draft.at(output)
+    return draft
+
+
 @functools.cache
 def _empty_module() -> GraphModule:
     """A pattern for modules that are never run, which saves generating code for each."""
     return GraphModule(torch.nn.Module(), Graph())
 
 
-def _subgraph(
+def subgraph(
     fakes: Fakes, keep: Keep, mode: Mode, function: Callable[..., object], operands: Sequence[object]
 ) -> tuple[GraphModule, bool]:
     recording = record(fakes, function, operands, {}, keep=keep, mode=mode, hidden_sizes=False)

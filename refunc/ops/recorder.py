@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 import linecache
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
@@ -20,12 +20,13 @@ from refunc.ir.fakes import Fakes, Inferred, share_storage
 from refunc.ir.layout import Layout, described, key_of, layout_of
 from refunc.ir.modes import DEFAULT_MODE, Mode
 from refunc.ir.nested import leaves, mapped
-from refunc.ir.sizes import SYMBOLIC, same_shape
+from refunc.ir.sizes import SYMBOLIC
 from refunc.ir.value import Argument, Target, Value
 from refunc.ops import effects, traits
 from refunc.ops.dead_code import must_run
 from refunc.ops.higher_order.rule import Runs
 from refunc.ops.higher_order.rules import rule_for
+from refunc.ops.known_results import can_repeat, known_result
 from refunc.ops.traits import Trait
 
 aten = torch.ops.aten
@@ -33,10 +34,39 @@ Keep = Callable[[OpOverload], bool]
 Through = Callable[[OpOverload], Callable[..., object] | None]
 # From a function and its described operands to a subgraph, and whether that writes.
 Subgraph = Callable[[Callable[..., object], Sequence[object]], tuple[GraphModule, bool]]
-_QUERIES = {torch.ops.prim.device.default, torch.ops.prim.layout.default}
+_DEVICE = torch.ops.prim.device.default
+_QUERIES = {_DEVICE, torch.ops.prim.layout.default}
 _DATA_DEPENDENT = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 _LIFTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+
+
+class Handling(NamedTuple):
+    """All that the recorder asks of an op, for one look-up at each call."""
+
+    op: OpOverload
+    query: bool  # It is answered, and not recorded.
+    composite: bool
+    reshapes: bool  # It may change the layout of an argument.
+    may_matter: bool  # Whether `must_run` can hold for a call of it.
+    repeatable: bool  # The layouts of the arguments decide those of the results.
+
+
+_HANDLINGS: dict[int, Handling] = {}  # Hashing an op runs Python code; hashing its id does not.
+
+
+def _handling_of(op: OpOverload) -> Handling:
+    spec = effects.signature(op)
+    reshapes = spec.metadata or bool(spec.outs)
+    handling = _HANDLINGS[id(op)] = Handling(
+        op,
+        query=op in _QUERIES or traits.has(op, Trait.SIZE_QUERY) or op.namespace == "profiler",
+        composite=_torch.is_composite(op) and op is not aten.detach_.default,
+        reshapes=reshapes,
+        may_matter=bool(spec.hidden) or op.namespace != "aten" or must_run(op, (), {}),
+        repeatable=op.namespace == "aten" and not reshapes and not any(tag in op.tags for tag in _DATA_DEPENDENT),
+    )
+    return handling
 
 
 class Recorder(_torch.TorchDispatchMode):
@@ -47,7 +77,7 @@ class Recorder(_torch.TorchDispatchMode):
         return True  # `torch.cond` and its kin have Dynamo find what their functions close over.
 
     def __init__(
-        self, draft: Draft, symbolic: bool, mode: Mode, keep: Keep, through: Through, subgraph: Subgraph
+        self, draft: Draft, symbolic: bool, mode: Mode, keep: Keep, through: Through | None, subgraph: Subgraph
     ) -> None:
         super().__init__()
         self.draft, self.keep, self.symbolic, self.mode = draft, keep, symbolic, mode
@@ -56,10 +86,11 @@ class Recorder(_torch.TorchDispatchMode):
         self._through, self._subgraph = through, subgraph
         # The symbols that have a source. Some of torch's entries hide those that `item` makes.
         self._bound = set(draft.fakes.shape_env.var_to_range if draft.fakes.shape_env else ())
-        self._outer_annotations = dict(_annotations())
         self._inside: list[OpOverload] = []  # The ops whose stand-ins are running.
+        self._outer_annotations = dict(_annotations())
         self._guards_count = not _torch.suppresses_guards(draft.fakes.shape_env)
         self._values: dict[int, tuple[torch.Tensor, Value]] = {}  # The tensor is held to keep its id.
+        self._doubled: set[Value] = set()  # Those that stand for a tensor and for its `detach`.
 
     def bind(self, result: object, value: Value) -> None:
         if isinstance(result, torch.Tensor):
@@ -75,8 +106,11 @@ class Recorder(_torch.TorchDispatchMode):
         if id(leaf) not in self._values:
             if isinstance(leaf, _torch.FakeTensor | _torch.FunctionalTensor):
                 raise Unsupported("It uses a traced tensor that is not among its arguments. Pass that tensor in.")
-            self.bind(leaf, self.draft.attribute(leaf, layout_of(leaf), "_constant"))
+            self.bind(leaf, self.constant(leaf))
         return self._values[id(leaf)][1]
+
+    def constant(self, tensor: torch.Tensor) -> Value:
+        return self.draft.attribute(tensor, layout_of(tensor), "_constant")
 
     def _faked(self, leaf: object) -> object:
         if not isinstance(leaf, torch.Tensor) or isinstance(leaf, _torch.FakeTensor):
@@ -99,39 +133,102 @@ class Recorder(_torch.TorchDispatchMode):
     def __torch_dispatch__(
         self, op: OpOverload | _torch.HigherOrderOperator, types: object, args: Any = (), kwargs: Any = None
     ) -> object:
+        if op is _DEVICE and type(args[0]) is _torch.FakeTensor:  # Autograd asks several times for each op.
+            return _torch.device_for_dispatch(args[0])
         kwargs = kwargs or {}
         if isinstance(op, _torch.HigherOrderOperator):
             return self._higher_order(op, args, kwargs)
-        if op in _QUERIES or traits.has(op, Trait.SIZE_QUERY):
+        if op is aten.detach.default and self.skips_detach(same := self._tensor_value(args[0])):
+            return self._detached(args[0], same)
+        handling = _HANDLINGS.get(id(op)) or _handling_of(op)
+        if handling.query:
             return op(*args, **kwargs)
-        if op is aten.detach.default and _is_factory((made := self._tensor_value(args[0])).target):
-            self.bind(result := op(*args), made)  # Python's factory functions add this detach.
+        if self._through and (result := self._recorded_through(op, args, kwargs)) is not NotImplemented:
             return result
-        if op not in self._inside and (stand_in := self._through(op)) and not effects.call_writes(op, args, kwargs):
-            self._inside.append(op)
-            try:
-                with self:
-                    result = stand_in(*args, **kwargs)
-            finally:
-                self._inside.pop()
-            if result is not NotImplemented:
-                return result
-        if _torch.is_composite(op) and not self.keep(op) and op is not aten.detach_.default:
+        if handling.composite and not self.keep(op):
             return self._decompose(op, args, kwargs)
-        given, named = mapped(self.value_of, (args, kwargs))
+        return self.call(handling, args, kwargs)
+
+    def skips_detach(self, value: Value) -> bool:
+        """Python's factory functions add one."""
+        return _is_factory(value.target)
+
+    def _recorded_through(self, op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        stand_in = self._through(op) if self._through and op not in self._inside else None
+        if stand_in is None or effects.call_writes(op, args, kwargs):
+            return NotImplemented
+        self._inside.append(op)
+        try:
+            with self:
+                return stand_in(*args, **kwargs)
+        finally:
+            self._inside.pop()
+
+    def call(self, handling: Handling, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        """Draft one op. A call that has been met before needs only new fake tensors, and not the kernel."""
+        op = handling.op
+        if handling.reshapes:
+            self._part(leaves((args, kwargs), torch.Tensor))
+        tensors: list[torch.Tensor] = []
+        given, key = self._taken(args, tensors)
+        values, more = self._taken(kwargs.values(), tensors) if kwargs else ((), ())
+        named = dict(zip(kwargs, values))
         if op in _LIFTS and not isinstance(args[0], _torch.FakeTensor):
             result = op(*args)  # A literal is a new tensor on every call.
             return self._gave(self.draft.call(aten.lift_fresh_copy.default, given, named, described(result)), result)
-        args, kwargs = mapped(self._faked, (args, kwargs))
-        tensors, needed = leaves((args, kwargs), torch.Tensor), must_run(op, args, kwargs)
-        result, (info, shares) = self._run(op, args, kwargs, tensors, repeatable=not needed)
-        call = self.draft.call(op, given, named, info, None if shares is None else self._tensor_value(tensors[shares]))
-        call.live = needed
-        if needed and effects.call_writes(op, args, kwargs):
-            self.written_at.append((op, _calling_line()))
+        if any(map(_torch.carries_facts, tensors)):
+            args, kwargs = mapped(self._faked, (args, kwargs))
+            tensors = leaves((args, kwargs), torch.Tensor)
+            result, known = self._run(op, args, kwargs, tensors, None)
+        else:
+            whole = id(op), self._guards_count, key, tuple(kwargs), more
+            result, known = self._run(op, args, kwargs, tensors, whole if handling.repeatable else None)
+        source = None if known.shares is None else self._tensor_value(tensors[known.shares])
+        call = self.draft.call(op, given, named, known.result, source)
+        call.live = handling.may_matter and must_run(op, args, kwargs)
+        if call.live and effects.call_writes(op, args, kwargs):
+            self.note_write(op)
         if self._inside:
             self.chains[call] = tuple(self._inside)
         return self._gave(call, result)
+
+    def note_write(self, op: Target) -> None:
+        self.written_at.append((op, _calling_line()))
+
+    def _taken(self, arguments: Iterable[Any], tensors: list[torch.Tensor]) -> tuple[list[Argument], Hashable]:
+        """The arguments as a draft takes them, and as a key. Their tensors are added to `tensors`."""
+        given: list[Argument] = []
+        key: list[Hashable] = []
+        for each in arguments:
+            part = each
+            if isinstance(each, torch.Tensor):
+                tensors.append(each)
+                each = self._tensor_value(each)
+                part = each.layout
+            elif isinstance(each, list | tuple):
+                each, part = self._taken(each, tensors)
+            elif type(each) is not int:
+                part = self.key_of(each)
+            given.append(each)
+            key.append(part)
+        return given, tuple(key)
+
+    def key_of(self, constant: object) -> Hashable:
+        return key_of(constant)
+
+    def _part(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Where a skipped `detach` has left two tensors with one value, only one of them is about to be reshaped."""
+        for tensor in tensors:
+            if (value := self._tensor_value(tensor)) in self._doubled:
+                self.bind(tensor, self.draft.call(aten.detach.default, (value,), {}, value.info, value))
+
+    def _detached(self, tensor: torch.Tensor, value: Value) -> object:
+        op, fake = aten.detach.default, self._faked(tensor)
+        key = None if _torch.carries_facts(tensor) else (id(op), value.layout)
+        result, _ = self._run(op, [fake], {}, leaves(fake, torch.Tensor), key)
+        self._doubled.add(value)
+        self.bind(result, value)
+        return result
 
     def _run(
         self,
@@ -139,24 +236,26 @@ class Recorder(_torch.TorchDispatchMode):
         args: Sequence[object],
         kwargs: Mapping[str, object],
         tensors: Sequence[torch.Tensor],
-        *,
-        repeatable: bool,
+        key: Hashable,
     ) -> tuple[object, Inferred]:
-        """A call that has been met before needs only a new fake tensor, which costs far less than the kernel."""
         fakes = self.draft.fakes
-        key = None
-        if repeatable and tensors and not any(map(_torch.carries_facts, tensors)):
-            key = Recorder, self._guards_count, op, key_of(described((args, kwargs)))
-            if known := fakes.cache.get(key) or known_result(op, args, tensors):
-                within = None if known.shares is None else tensors[known.shares]
-                with _torch.isolated():
-                    return mapped(lambda each: fakes.tensor(each, within), known.result), known
+        if key is not None and (known := fakes.cache.get(key) or known_result(op, args, tensors)):
+            fakes.cache[key] = known
+            within = None if known.shares is None else tensors[known.shares]
+            if effects.signature(op).returns == ("self",):
+                return within, known
+            with _torch.undispatched():
+                if type(known.result) is Layout:
+                    return fakes.tensor(known.result, within), known
+                return mapped(lambda each: each and fakes.tensor(each, within), known.result), known
         result = op(*args, **kwargs)
         first = next(iter(leaves(result, torch.Tensor)), None)
-        shares = next((index for index, tensor in enumerate(tensors) if share_storage(tensor, first)), None)
+        shares = next((index for index, tensor in enumerate(tensors) if tensor is first), None)
+        if shares is None:
+            shares = next((index for index, tensor in enumerate(tensors) if share_storage(tensor, first)), None)
         inferred = Inferred(described(result), shares)
         pending = fakes.shape_env is not None and fakes.shape_env.pending_fresh_unbacked_symbols
-        if key and not pending and isinstance(result, _torch.FakeTensor) and _is_plain(op, result, tensors):
+        if key is not None and not pending and can_repeat(op, result, tensors, shares):
             fakes.cache[key] = inferred
         return result, inferred
 
@@ -188,7 +287,7 @@ class Recorder(_torch.TorchDispatchMode):
         call = self.draft.call(op, given, named, described(result))
         call.live = True
         if any(writing):
-            self.written_at.append((op, _calling_line()))
+            self.note_write(op)
         return self._gave(call, result)
 
     def _gave(self, call: Value, result: object) -> object:
@@ -197,29 +296,11 @@ class Recorder(_torch.TorchDispatchMode):
             self.draft.introduce(call, compute_unbacked_bindings(shape_env, result) or {})
         elif call.target is aten._local_scalar_dense.default and isinstance(result, SYMBOLIC):
             self.draft.introduce(call, dict.fromkeys(result.node.expr.free_symbols - self._bound, ()))
-        self._bound.update(call.bindings or ())
         if (annotations := _annotations()) != self._outer_annotations:
             call.annotations = dict(annotations)
+        self._bound.update(call.bindings or ())
         self.bind(result, call)
         return result
-
-
-def known_result(op: OpOverload, args: Sequence[object], tensors: Sequence[torch.Tensor]) -> Inferred | None:
-    """torch's fake kernel for batch norm makes forty calls, and a convolutional model has one for each layer."""
-    evaluating = op is aten.native_batch_norm.default and not args[5] and args[3] is not None
-    if not (evaluating or op is aten._native_batch_norm_legit_no_training.default):
-        return None
-    first, *others = map(layout_of, tensors)
-    alike = all(each.dtype is first.dtype and same_shape(each.size, first.size[1:2]) for each in others)
-    if not (alike and first.device.type == "cpu" and same_shape(first.stride, first.contiguous.stride)):
-        return None
-    return Inferred((first.dense, first.fresh([0]), first.fresh([0])), None)
-
-
-def _is_plain(op: OpOverload, result: _torch.FakeTensor, arguments: Sequence[torch.Tensor]) -> bool:
-    """Whether a layout says all that there is to say of this result."""
-    fresh = not any(result is each for each in arguments) and not _torch.carries_facts(result)
-    return fresh and op.namespace == "aten" and not any(tag in op.tags for tag in _DATA_DEPENDENT)
 
 
 def _annotations() -> Mapping[str, object]:

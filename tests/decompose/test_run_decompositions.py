@@ -13,7 +13,7 @@ from torch._higher_order_ops.out_dtype import out_dtype
 from torch.export import Dim
 
 import refunc
-from refunc.ops import recorder
+from refunc.ops import known_results
 
 DYNAMIC = ({0: Dim.DYNAMIC},)
 
@@ -63,7 +63,7 @@ def test_shortcut_for_batch_norm_gives_what_the_fake_kernel_gives(shape, dtype):
     with torch._subclasses.FakeTensorMode():
         tensors = [torch.empty(shape, dtype=dtype), *(torch.empty(3, dtype=dtype) for _ in range(4))]
         results = op(*tensors, 0.1, 1e-5)
-    known = recorder.known_result(op, (*tensors, 0.1, 1e-5), tensors).result
+    known = known_results.known_result(op, (*tensors, 0.1, 1e-5), tensors).result
     assert [(e.size, e.stride, e.dtype) for e in known] == [(e.shape, e.stride(), e.dtype) for e in results]
 
 
