@@ -33,10 +33,19 @@ class AotLimit(enum.Enum):
     RESHAPED_INPUT = ("received a metadata mutation",)
     REAL_TENSOR = ("Please convert all Tensors to FakeTensors",)
     SUBCLASS = ("not currently supported with traceable tensor subclass",)
+    UNUSED_PARAMETER = ("did not receive a gradient",)
+    OUTPUT_WITH_GRADIENT = ("that was not the scalar loss",)
+    NO_TUPLE = ("Graph output must be a",)
+    NEEDS_SYMBOLS = ("DataDependentOutputException", "DynamicOutputShapeException")
+    BRANCH_ON_DATA = ("GuardOnDataDependentSymNode",)
+    NO_FAKE_KERNEL = ("UnsupportedOperatorException", "no fake impl", "no Meta kernel")
+    NEEDS_DATA = ("Cannot access data pointer", "is not supported for tensor subclasses", "not allocated yet")
+    NO_DERIVATIVE = ("no autograd formula", "derivative for", "does not implement a backward")
 
 
-def limit_behind(error: Exception) -> AotLimit | None:
-    return next((limit for limit in AotLimit if any(text in str(error) for text in limit.value)), None)
+def limit_behind(error: BaseException) -> AotLimit | None:
+    whole = f"{type(error).__name__}: {error}"
+    return next((limit for limit in AotLimit if any(text in whole for text in limit.value)), None)
 
 
 def lost_a_tensor(error: Exception) -> bool:

@@ -1,11 +1,11 @@
 """The drop-in for `aot_export_module`.
 
-torch gets a model whose writes refunc has removed, and a table whose entries are functional.
+The model runs once, and the stage does the rest. Where that cannot be, torch gets a model whose writes
+refunc has removed, and a table whose entries are functional.
 """
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable
 
 import torch
@@ -15,17 +15,17 @@ from refunc import _torch
 from refunc.calls import public
 from refunc.decompose.policy import Composites, Policy
 from refunc.decompose.table import Table
-from refunc.driver import examples
-from refunc.driver.run import is_plainly_functional, run_stage
-from refunc.errors import InputError, UnsupportedWriteError
-from refunc.frontends import tracer_tables
-from refunc.frontends.aot_errors import failures_explained
+from refunc.errors import FakeRunError, InputError, RefuncError, Unsupported, check_torch_version
+from refunc.frontends import aot_errors, declined, handover, trace, tracer_tables
+from refunc.frontends.aot_graph import AotGraph, Request
 from refunc.frontends.capture import Prepared, Runner
+from refunc.frontends.early_entries import EarlyEntries
 from refunc.frontends.module_state import StateChanges
 from refunc.ir.layout import layout_of
-from refunc.ir.modes import Mode
+from refunc.ir.modules import recompile_all
 from refunc.ir.nested import leaves
-from refunc.ops import propagate
+
+_Result = tuple[GraphModule, "_torch.GraphSignature"]
 
 
 @public
@@ -49,48 +49,67 @@ def aot_export_module(
         raise InputError(f"expected a torch.nn.Module to export; got {type(mod).__name__}")
     if isinstance(args, torch.Tensor) or not isinstance(args, Iterable):
         raise InputError(f"`args` is a tuple of arguments; got {type(args).__name__}")
-    args = tuple(args)
-    early = tracer_tables.missed_by_tracers(decompositions, pre_dispatch=pre_dispatch)
-    policy = Policy(early, Composites.KEPT if pre_dispatch else Composites.SEARCHED)
-    changes = StateChanges(mod)
-    prepared: torch.nn.Module | None = None
-    with changes.undone(), failures_explained():
-        if isinstance(mod, GraphModule) and not kwargs and _traced_for(mod, args, dynamic_shapes):
-            mode = Mode(grad=trace_joint or (pre_dispatch and torch.is_grad_enabled()))
-            with contextlib.suppress(UnsupportedWriteError):  # It comes again below, unless torch can take over.
-                prepared = (
-                    run_stage(mod, args, policy, mode=mode).graph if early or not is_plainly_functional(mod) else mod
-                )
-        if prepared is None:
-            prepared = Prepared(Runner(changes, policy, pre_dispatch=pre_dispatch, joint=trace_joint))
-            is_fake = _torch.active_fake_mode(_torch.pytree.tree_leaves((args, kwargs or {}))) is not None
-            if dynamic_shapes is None and isinstance(mod, GraphModule) and not is_fake:
-                dynamic_shapes = _is_dynamic(mod)
-        graph, signature = _torch.stock_aot_export_module()(
-            prepared,
-            args,
-            decompositions=None if decompositions is None else tracer_tables.for_stock_tracer(decompositions),
-            trace_joint=trace_joint,
-            output_loss_index=output_loss_index,
-            pre_dispatch=pre_dispatch,
-            dynamic_shapes=dynamic_shapes,
-            kwargs=kwargs,
-        )
+    if trace_joint and (pre_dispatch or not isinstance(output_loss_index, int)):
+        raise InputError("`trace_joint=True` needs `output_loss_index`, the loss's place, and `pre_dispatch=False`")
+    request = Request(tuple(args), dict(kwargs or {}), output_loss_index if trace_joint else None, dynamic_shapes)
+    changes = StateChanges(mod, None if pre_dispatch else trace.ModelWatch())
+    if pre_dispatch:
+        result = _by_torch(changes, request, decompositions, pre_dispatch=True)
+    else:
+        result = _traced(changes, request, decompositions)
     changes.warn()
+    return result
+
+
+def _traced(changes: StateChanges, request: Request, table: Table | None) -> _Result:
+    policy = tracer_tables.for_recorded(table, training=request.loss is not None)
+    exporter, early = AotGraph(changes, request), EarlyEntries(tracer_tables.missed_by_tracers(table))
+    try:
+        with trace.apart(_torch.function_modes_on):
+            return exporter.build(early, policy)
+    except (Unsupported, FakeRunError) as error:
+        check_torch_version(error)
+        reason = error
+    handover.allow(str(reason), None)
+    try:
+        return _by_torch(changes, request, table, pre_dispatch=False)
+    except InputError as error:
+        # torch may have stopped at something else, such as a keyword argument.
+        if isinstance(cause := reason.__cause__, RefuncError):
+            raise cause from None
+        if cause is not None:
+            raise aot_errors.explained(cause) from cause
+        if request.loss is not None and (request.kwargs or not all(map(torch.is_tensor, exporter.examples))):
+            raise InputError(
+                f"{reason} So torch has to trace the model, and its joint graphs take only positional tensors. "
+                "Bind the other arguments in a wrapper module."
+            ) from error.__cause__
+        raise
+
+
+def _by_torch(changes: StateChanges, request: Request, table: Table | None, *, pre_dispatch: bool) -> _Result:
+    mod, joint, dynamic = changes.mod, request.loss is not None, request.dynamic
+    early = tracer_tables.missed_by_tracers(table, pre_dispatch=pre_dispatch)
+    policy = Policy(early, Composites.KEPT if pre_dispatch else Composites.SEARCHED)
+    is_fake = _torch.active_fake_mode(_torch.pytree.tree_leaves((request.args, request.kwargs))) is not None
+    if dynamic is None and isinstance(mod, GraphModule) and not is_fake:
+        dynamic = _is_dynamic(mod)
+    with changes.undone(), aot_errors.failures_explained():
+        graph, signature = _torch.stock_aot_export_module()(
+            Prepared(Runner(changes, policy, pre_dispatch=pre_dispatch, joint=joint)),
+            request.args,
+            decompositions=None if table is None else tracer_tables.for_stock_tracer(table, training=joint),
+            trace_joint=joint,
+            output_loss_index=request.loss,
+            pre_dispatch=pre_dispatch,
+            dynamic_shapes=dynamic,
+            kwargs=request.kwargs,
+        )
+    if declined.restore(graph):
+        recompile_all(graph)
     return graph, signature
 
 
 def _is_dynamic(module: GraphModule) -> bool:
     inputs = [slot.meta.get("val") for slot in module.graph.find_nodes(op="placeholder")]
     return not all(layout_of(each).static for each in leaves(inputs, torch.Tensor))
-
-
-def _traced_for(module: GraphModule, args: tuple[object, ...], dynamic_shapes: bool | None) -> bool:
-    """Whether the graph's fake values describe this call, so that it need not be traced again."""
-    if propagate.lacks_values(module) or (dynamic_shapes and not _is_dynamic(module)):
-        return False
-    try:
-        examples.check_fit(examples.bind_inputs(module, args))
-    except InputError:
-        return False
-    return True

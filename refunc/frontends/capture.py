@@ -1,8 +1,7 @@
 """A stand-in for a module while AOTAutograd traces it.
 
-A module that writes nothing runs as it is, with the entries that torch would miss applied on the
-way. Any other is captured as a graph and made functional, and that graph runs instead. One that cannot
-be captured runs as it is after all, if torch can be trusted with its writes.
+The module is captured as a graph and made functional, and that graph runs instead. One that cannot be
+captured runs as it is after all, if torch can be trusted with its writes.
 """
 
 from __future__ import annotations
@@ -21,8 +20,8 @@ from refunc import _torch
 from refunc._torch import pytree
 from refunc.decompose.policy import Guards, Policy
 from refunc.driver.run import run_stage
-from refunc.errors import FakeRunError, InputError, RefuncError, UnsupportedWriteError
-from refunc.frontends import handover
+from refunc.errors import FakeRunError, InputError, UnsupportedWriteError
+from refunc.frontends import declined, handover
 from refunc.frontends.dropout_fix import traced_truly
 from refunc.frontends.early_entries import EarlyEntries
 from refunc.frontends.module_state import StateChanges
@@ -31,7 +30,6 @@ from refunc.ir.layout import described
 from refunc.ir.modes import Mode
 from refunc.ir.modules import state_of
 from refunc.ir.nested import leaves
-from refunc.ops import effects
 
 _TRANSFORMED = "only torch can trace through vmap, grad and the like here."
 _CUSTOM_BACKWARD = "only torch's trace keeps a hook, or the backward of a custom autograd.Function."
@@ -67,9 +65,9 @@ class Runner:
         call = state_of(self.changes.mod), args, kwargs
         if self.undecided:
             self.undecided = False
-            if not self.pre_dispatch and (results := self._run_unless_it_writes(args, kwargs)) is not None:
-                return results
             self.graph = self._functional_graph(*pytree.tree_flatten(call))
+            if self.graph is not None and not self.pre_dispatch:
+                declined.protect(self.graph, self.early.entries)
         if self.graph is None:
             with self.early.applied():
                 return self._run(*call)
@@ -86,30 +84,6 @@ class Runner:
             if self.joint:  # The backward may need the value that an assignment replaces.
                 _torch.swap_in(mod, {path: state[path].clone() for path in changes.assigned if path in state})
             return changes.finish(mod(*args, **kwargs))
-
-    def _run_unless_it_writes(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        """None at the first call that needs a capture, before torch has seen it."""
-
-        class Stop(BaseException):
-            """The only way out of the model's code. No Exception, so that its own handlers let it through."""
-
-        def inspect(op: object, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
-            if (
-                not isinstance(op, _torch.OpOverload)
-                or effects.call_writes(op, args, kwargs)
-                or _torch.is_autocasting()
-            ):
-                raise Stop
-
-        try:
-            with self.early.applied(inspect):
-                results = self._run(state_of(self.changes.mod), args, kwargs)
-        except RefuncError:
-            raise
-        except (Stop, Exception):  # A failure of the model's own comes again.
-            return None
-        may_write_later = self.joint and handover.has_custom_backward(pytree.tree_leaves(results))
-        return None if may_write_later else results
 
     def _functional_graph(self, flat: list[object], in_spec: pytree.TreeSpec) -> GraphModule | None:
         """None if the model's writes are left to torch."""

@@ -19,11 +19,12 @@ from refunc.decompose.table import Table, read_table
 from refunc.driver.reinplace import put_writes_back
 from refunc.driver.run import functionalize, run_stage
 from refunc.errors import FakeRunError, InputError, UnsupportedWriteError, warn
-from refunc.frontends import handover, tracer_tables
+from refunc.frontends import declined, handover, tracer_tables
 from refunc.frontends.aot_errors import failures_explained
 from refunc.frontends.early_entries import EarlyEntries
+from refunc.frontends.trace import callers_mode
 from refunc.ir.fakes import Fakes
-from refunc.ir.modes import Mode
+from refunc.ir.modules import recompile_all
 from refunc.ir.scope import fake_mode_of
 from refunc.ops import effects, subgraphs
 from refunc.ops.selection import Selection, Selector, read_selection
@@ -52,6 +53,8 @@ def backend(compiler: Compiler, *, decompositions: Table | None = None, keep: Se
         def compile_functional(graph: GraphModule, inputs: Sequence[object]) -> object:
             nonlocal compiling
             rebound = _return_rebound_inputs(graph)
+            if declined.restore(graph):
+                recompile_all(graph)
             graph = functionalize(graph, inplace=True)
             graph, compiling = graph if kept is None else _with_writes(graph, kept), True
             compiled = _torch.boxed(compiler(graph, inputs, **settings))
@@ -60,7 +63,7 @@ def backend(compiler: Compiler, *, decompositions: Table | None = None, keep: Se
 
         _inference_mode_as_no_grad(module)
         module, copies_back = _for_autograd(module, example_inputs, Policy(early, Composites.SEARCHED, Guards.TRACER))
-        table = tracer_tables.for_stock_tracer(decompositions)
+        table = tracer_tables.for_stock_tracer(decompositions, training=torch.is_grad_enabled())
         stock = _torch.aot_backend(compile_functional, table, copies_back=copies_back or kept is not None)
         with failures_explained(passes=lambda error: compiling or _torch.is_for_dynamo(error)):
             return stock(module, example_inputs)
@@ -140,11 +143,9 @@ def _for_autograd(module: GraphModule, example_inputs: Sequence[object], policy:
     writes = any(found.writes for found in suspects) or any(map(effects.looks_like_write, calls))
     if not (policy.table or writes or effects.Kind.UNKNOWN in map(effects.kind_of, calls)):
         return module, False
-    mode = Mode(grad=torch.is_grad_enabled())
-    for device in ("cpu", "cuda"):
-        mode = mode.with_autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
     try:
-        return run_stage(module, None, policy, inplace=True, mode=mode).graph, False
+        declined.protect(run_stage(module, None, policy, inplace=True, mode=callers_mode()).graph, policy.table)
+        return module, False
     except (UnsupportedWriteError, InputError) as refused:
         module = EarlyEntries(policy.table).built_into(module)
         examples = [

@@ -18,7 +18,7 @@ from refunc.ir.layout import layout_of
 from refunc.ops import subgraphs
 
 aten = torch.ops.aten
-_DROPOUTS = (torch.nn.functional.dropout, torch.dropout, aten.dropout, aten.dropout.default)
+_DROPOUTS = {torch.nn.functional.dropout, torch.dropout, aten.dropout, aten.dropout.default}
 
 
 def traced_truly(trace: Callable[[], Graph]) -> Graph:
@@ -35,6 +35,10 @@ def as_undeclared_views() -> contextlib.AbstractContextManager[object]:
     if not _torch.COPIES_FOR_INACTIVE_DROPOUT:
         return contextlib.nullcontext()
     return _InactiveDropout(lambda tensor: None if _torch.is_subclass(tensor) else aten.lift(tensor))
+
+
+def is_inactive_dropout(function: object, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+    return function in _DROPOUTS and bool(args) and torch.is_tensor(args[0]) and _is_inactive(*args[1:], **kwargs)
 
 
 def _is_inactive(p: object = 0.5, train: object = True, *_: object, training: object = True, **options: object) -> bool:
@@ -65,7 +69,7 @@ class _InactiveDropout(TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        if function in _DROPOUTS and args and isinstance(args[0], torch.Tensor) and _is_inactive(*args[1:], **kwargs):
+        if is_inactive_dropout(function, args, kwargs) and isinstance(args[0], torch.Tensor):
             result = self.instead(args[0])
             if result is not None:
                 return result

@@ -7,16 +7,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.overrides import TorchFunctionMode
 
 from refunc import _torch
 from refunc._torch import OpOverload
 from refunc.decompose.table import Entry, Table, as_write
-from refunc.frontends import tracer_tables
+from refunc.errors import FakeRunError, Unsupported
+from refunc.frontends import declined, tracer_tables
+from refunc.ir.draft import get_attr
+from refunc.ir.fakes import Fakes
+from refunc.ir.layout import described
 from refunc.ir.modules import copy_module, recompile_all
 from refunc.ir.nested import leaves, mapped
-from refunc.ops import effects, subgraphs
-
-Inspector = Callable[[object, Sequence[object], Mapping[str, object]], None]
+from refunc.ir.sizes import SYMBOLIC
+from refunc.ir.value import Value
+from refunc.ops import effects, record, subgraphs
 
 
 class EarlyEntries:
@@ -28,12 +33,11 @@ class EarlyEntries:
         }
 
     @contextlib.contextmanager
-    def applied(self, inspect: Inspector | None = None) -> Iterator[None]:
-        """`inspect` is shown each call first."""
-        if not (self.entries or inspect):
+    def applied(self) -> Iterator[None]:
+        if not self.entries:
             yield
             return
-        with _AboveAutograd(self, inspect), _torch.below_autograd():
+        with _UnderTransforms(self), _AboveAutograd(self), _torch.below_autograd():
             yield
 
     def built_into(self, module: GraphModule) -> GraphModule:
@@ -80,10 +84,9 @@ class _AboveAutograd(_torch.TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, owner: EarlyEntries, inspect: Inspector | None) -> None:
+    def __init__(self, owner: EarlyEntries) -> None:
         super().__init__()
-        self.owner, self.inspect = owner, inspect
-        self.with_autograd = _torch.dispatch_keys_restorer()
+        self.owner, self.with_autograd = owner, _torch.dispatch_keys_restorer()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -97,16 +100,67 @@ class _AboveAutograd(_torch.TorchDispatchMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         kwargs, entries = kwargs or {}, self.owner.entries
-        if self.inspect:
-            self.inspect(op, args, kwargs)
+        if op is torch.ops.prim.device.default:
+            return op(*args)
         with self.with_autograd():
             if not isinstance(op, OpOverload):
                 return op(*mapped(self._with_entries, args), **kwargs)
             result = entries[op](*args, **kwargs) if op in entries else NotImplemented
-            if result is NotImplemented and entries and _torch.is_composite(op):
-                with self.owner.applied():
+            if result is NotImplemented and op in entries and declined.can_stay(op):
+                return declined.call_whole(op, *args, **kwargs)
+            if result is NotImplemented and _torch.is_composite(op):
+                with _AboveAutograd(self.owner), _torch.below_autograd():
                     result = op.decompose(*args, **kwargs)
             return op(*args, **kwargs) if result is NotImplemented else result
 
     def _with_entries(self, argument: object) -> object:
         return self.owner.built_into(argument) if isinstance(argument, GraphModule) else argument
+
+
+class _UnderTransforms(TorchFunctionMode):
+    """vmap and its kin decompose a composite op before any dispatch mode sees it.
+
+    So there each call is first recorded on plain tensors. If it comes to an entry, the recording runs in its place.
+    """
+
+    def __init__(self, owner: EarlyEntries) -> None:
+        self.entries = {op: entry for op, entry in owner.entries.items() if _torch.can_decompose(op)}
+
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        if not torch.compiler.is_dynamo_compiling() and self.entries and _torch.is_transforming():
+            recording = self._recorded(function, args, kwargs)
+            if recording and any(op in self.entries for op, _ in recording.calls()):
+                return self._replayed(recording, leaves((args, kwargs), (torch.Tensor, *SYMBOLIC)))
+        return function(*args, **kwargs)
+
+    def _recorded(
+        self, function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> record.Recording | None:
+        """None for a call that does more than compute, such as `autograd.grad`."""
+        if not (tensors := leaves((args, kwargs), torch.Tensor)) or _torch.is_transform(function):
+            return None
+        fakes, call = Fakes(_torch.active_fake_mode(list(map(_torch.bare, tensors)))), described((args, kwargs))
+        with contextlib.suppress(FakeRunError, Unsupported), _torch.isolated():
+            return record.record(fakes, function, *call, keep=self.entries.__contains__, hidden_sizes=False)
+        return None
+
+    def _replayed(self, recording: record.Recording, inputs: Sequence[object]) -> object:
+        values: dict[Value, object] = dict(zip(recording.inputs, inputs))
+
+        def current(leaf: object) -> object:
+            return values[leaf] if type(leaf) is Value else leaf
+
+        for call in recording.draft.calls:
+            args, kwargs = mapped(current, (call.args, call.kwargs))
+            target = recording.draft.attributes.get if call.target is get_attr else call.target
+            assert target is not None
+            result = self.entries[target](*args, **kwargs) if target in self.entries else NotImplemented
+            values[call] = target(*args, **kwargs) if result is NotImplemented else result
+        return mapped(current, recording.result)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import enum
 from collections.abc import Collection, Iterator, Mapping
+from typing import TypeVar
 
 import torch
 
@@ -22,13 +23,14 @@ from refunc.ir.sizes import SYMBOLIC, same_shape
 
 _PLAIN_VALUES = (int, float, complex, str, enum.Enum, type(None))
 _MOST_NAMED = 6
+_T = TypeVar("_T")
 
 
 class StateChanges:
     """Follows the calls of one model. Each is `begin`, the call under `watch`, then `finish`."""
 
-    def __init__(self, mod: torch.nn.Module) -> None:
-        self.mod, self.watch = mod, Watch()
+    def __init__(self, mod: torch.nn.Module, watch: Watch | None = None) -> None:
+        self.mod, self.watch = mod, watch or Watch()
         self.borrowed: Collection[str] = ()  # Buffers that are not the model's own, and only stand in for its tensors.
         self.assigned: list[str] = []  # The paths of the tensors that were assigned, and that a later call reads.
         self.fixed: list[str] = []  # The paths of what changed, but stays in the graph as it was traced.
@@ -51,7 +53,7 @@ class StateChanges:
             self._versions = {path: _torch.version_of(self._traced(t)) for path, t in self.before.tensors.items()}
         self.watch.active = True
 
-    def finish(self, results: object) -> object:
+    def finish(self, results: _T) -> _T:
         """Copy each assigned tensor into the one that it replaced. Returns the results, kept from those copies."""
         old = self.before.tensors
         with _torch.unobserved():

@@ -9,6 +9,7 @@ import torch
 
 from refunc import _torch
 from refunc._torch import OpOverload
+from refunc.decompose import attention
 from refunc.decompose.engine import Engine
 from refunc.decompose.fragments import Fragment
 from refunc.decompose.policy import Composites, Guards, Policy
@@ -18,8 +19,10 @@ from refunc.ir.fakes import Fakes
 from refunc.ir.layout import described
 from refunc.ir.nested import leaves
 from refunc.ir.sizes import SYMBOLIC
-from refunc.ops import effects
+from refunc.ops import effects, traits
 from refunc.ops.record import Call
+from refunc.ops.selection import Selector
+from refunc.ops.traits import Trait
 
 
 def functional_decompositions(table: Table) -> dict[Operator, Entry]:
@@ -39,9 +42,9 @@ def functional_decompositions(table: Table) -> dict[Operator, Entry]:
     }
 
 
-def for_stock_tracer(table: Table | None) -> dict[Operator, Entry]:
+def for_stock_tracer(table: Table | None, *, training: bool = False) -> dict[Operator, Entry]:
     """As `functional_decompositions`, but torch's default entries, which need no help, stay as they are."""
-    everything = read_table(table)
+    everything = attention.fit_for_training(originals(table)) if training else read_table(table)
     stock = {op: entry for op, entry in everything.items() if is_stock(op, entry)}
     return functional_decompositions({op: entry for op, entry in everything.items() if op not in stock}) | stock
 
@@ -49,6 +52,22 @@ def for_stock_tracer(table: Table | None) -> dict[Operator, Entry]:
 def own_entries(table: Table | None) -> dict[Operator, Entry]:
     """The entries that are not torch's defaults."""
     return {op: entry for op, entry in originals(table).items() if not is_stock(op, entry)}
+
+
+def for_recorded(
+    table: Table | None, *, training: bool, keep: Selector | None = None, guards: Guards = Guards.TRACER
+) -> Policy:
+    """How to apply the table to the plain ops of a model's run, so that the result is like a tracer's."""
+    given = originals(table).items()
+    entries = {op: entry for op, entry in given if not (is_stock(op, entry) and _is_never_asked_for(op))}
+    entries = attention.fit_for_training(entries) if training else entries
+    # With a fallback, an op stays where one of torch's own entries does not fit it.
+    fallback = (lambda op: ()) if entries else None
+    return Policy(entries, Composites.DECOMPOSED, guards, keep=keep, fallback=fallback, prune=True)
+
+
+def _is_never_asked_for(op: Operator) -> bool:
+    return (isinstance(op, OpOverload) and bool(effects.signature(op).written)) or traits.has(op, Trait.SIZE_QUERY)
 
 
 def missed_by_tracers(table: Table | None, *, pre_dispatch: bool = False) -> dict[Operator, Entry]:

@@ -13,7 +13,12 @@ from refunc.ir.fakes import share_storage
 from refunc.ir.layout import layout_of
 from refunc.ir.nested import leaves, mapped
 
-_METADATA = {"__get__", "__len__", "size", "stride", "dim", "numel", "is_floating_point", "is_contiguous"}
+_METHODS = ("__len__", "size", "stride", "dim", "numel", "is_floating_point", "is_contiguous")
+_METADATA = {
+    *(getattr(torch.Tensor, name) for name in _METHODS),
+    *(getattr(torch.Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")),
+}
+_REAL = (torch.Tensor, torch.nn.Parameter)
 
 
 class Watch(TorchFunctionMode):
@@ -25,6 +30,7 @@ class Watch(TorchFunctionMode):
         self.stand_ins: dict[int, torch.Tensor] = {}  # For real tensors, by their ids.
         self.transformed = False  # Whether a call ran under vmap, grad or the like.
         self.hooked = False  # Whether a tensor got a hook for its gradient.
+        self.call: tuple[object] | None = None  # The function that is running, in a tuple that is new for each call.
         self._backups: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def __torch_function__(
@@ -36,27 +42,37 @@ class Watch(TorchFunctionMode):
     ) -> object:
         if torch.compiler.is_dynamo_compiling() or not self.active:
             return function(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if function in _METADATA and not self.stand_ins:
+            return function(*args, **kwargs)
         self.transformed |= _torch.is_transforming()
         self.hooked |= function is torch.Tensor.register_hook
-        given = leaves((args, kwargs), torch.Tensor)
+        given = leaves((*args, kwargs) if kwargs else args, torch.Tensor)
         if self.stand_ins and any(id(each) in self.stand_ins for each in given):
             args, kwargs = mapped(lambda leaf: self.stand_ins.get(id(leaf), leaf), (args, kwargs))
+        if function in _METADATA:
+            return function(*args, **kwargs)
         for each in given:
-            if type(each) in (torch.Tensor, torch.nn.Parameter) and id(each) not in self.stand_ins:
-                self._back_up(each)
+            if type(each) in _REAL and id(each) not in self.stand_ins:
+                self.real(each)
+        self.call = (function,)
+        result = self.run(function, args, kwargs)
+        if isinstance(result, torch.Tensor) or getattr(function, "__name__", "") != "__get__":
+            for each in given:
+                self.read[id(each)] = each
+        return result
+
+    def run(self, function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         if function == _torch.GET_DATA:  # The tracers lose track of its result.
             function = torch.Tensor.detach
         elif function == _torch.SET_DATA:
-            _check_data_assignment(*given)
+            _check_data_assignment(*leaves(args, torch.Tensor))
             return None
         elif function is torch.fused_moving_avg_obs_fake_quant:
-            _check_observer(given, args, kwargs or {})
-        result = function(*args, **(kwargs or {}))
-        if torch.is_tensor(result) or getattr(function, "__name__", "") not in _METADATA:
-            self.read.update({id(each): each for each in given})
-        return result
+            _check_observer(leaves((args, kwargs), torch.Tensor), args, kwargs)
+        return function(*args, **kwargs)
 
-    def _back_up(self, tensor: torch.Tensor) -> None:
+    def real(self, tensor: torch.Tensor) -> None:
         """A tracer really performs some writes to a tensor that is neither a parameter nor a buffer."""
         with _torch.isolated():
             if _torch.holds_plain_data(tensor) and _torch.storage_id(tensor) not in self._backups:

@@ -98,14 +98,13 @@ def test_a_gradient_hook_survives_beside_a_write():
     assert_joint_equals_eager(module(forward, linear=nn.Linear(3, 3)), torch.randn(2, 3), None)
 
 
-def test_custom_backward_beside_a_hard_write_is_refused():
+def test_custom_backward_beside_a_write_that_torch_gets_wrong():
     def forward(self, x):
         y = Reversed.apply(self.linear(x)) * 1
         y.unfold(1, 1, 2).mul_(2)
         return (y.sum(),)
 
-    with pytest.raises(refunc.RefuncError, match=r"custom autograd\.Function"):
-        assert_joint_equals_eager(module(forward, linear=nn.Linear(3, 3)), torch.randn(2, 3), None)
+    assert_joint_equals_eager(module(forward, linear=nn.Linear(3, 3)), torch.randn(2, 3), None)
 
 
 @pytest.mark.parametrize("inplace", [False, True])

@@ -188,16 +188,20 @@ def clips(self, x):
     return ((x * self.weight).sum(),)
 
 
-@pytest.mark.parametrize(
-    ("model", "reason"),
-    [
-        (tracking(Tracks.apply), "backward of a custom"),
-        (tracking(lambda x, calls, peak: TracksLater.apply(x, calls, peak)), "backward of a custom"),
-        (module(clips, weight=torch.nn.Parameter(torch.ones(3))), "parameter"),
-    ],
-)
-def test_a_write_that_a_joint_signature_cannot_describe_is_refused(model, reason):
-    with pytest.raises(refunc.UnsupportedWriteError, match=reason):
+@pytest.mark.parametrize("apply", [Tracks.apply, TracksLater.apply])
+def test_a_joint_graph_updates_what_a_custom_backward_writes(apply):
+    model, x = tracking(apply), torch.randn(3)
+    graph, signature = refunc.aot_export_module(model, (x,), trace_joint=True, output_loss_index=0)
+    *updates, loss, gradient = graph(model.weight.detach(), model.calls, model.peak, x)
+    (expected := model(x)[0]).backward()
+    torch.testing.assert_close((loss, gradient), (expected, model.weight.grad))
+    assert "peak" in signature.buffers_to_mutate.values()
+    torch.testing.assert_close(updates, list(map(model.get_buffer, signature.buffers_to_mutate.values())))
+
+
+def test_a_written_parameter_is_refused_in_a_joint_graph():
+    model = module(clips, weight=torch.nn.Parameter(torch.ones(3)))
+    with pytest.raises(refunc.UnsupportedWriteError, match="parameter"):
         refunc.aot_export_module(model, (torch.randn(3),), trace_joint=True, output_loss_index=0)
 
 
