@@ -15,6 +15,7 @@ from refunc import _torch
 _ATOMS = (int, float, complex, str, bytes, type(None), torch.Tensor, type, types.ModuleType)
 # A logger, a lock or a queue is shared with the rest of the process, and is no state of the model.
 _FOREIGN = {*sys.stdlib_module_names, "torch", "sympy"}
+_STATEFUL = (types.SimpleNamespace, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
 _Members = Iterable[tuple[object, object]]
 
 
@@ -55,7 +56,9 @@ class Snapshot:
         elif isinstance(holder, list | set | collections.deque):
             self._undo.append(functools.partial(_refill, holder, list(holder)))
             yield from enumerate(holder)
-        if isinstance(holder, types.SimpleNamespace) or str(type(holder).__module__).partition(".")[0] not in _FOREIGN:
+        if isinstance(holder, torch.optim.Optimizer):  # The groups have their own copy of each default.
+            yield from (item for item in self._of_dict(vars(holder)) if item[0] != "defaults")
+        elif isinstance(holder, _STATEFUL) or str(type(holder).__module__).partition(".")[0] not in _FOREIGN:
             yield from self._of_dict(getattr(holder, "__dict__", None))
             slots = _slots(holder)
             self._undo.append(functools.partial(_reset_slots, holder, slots))

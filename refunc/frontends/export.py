@@ -18,7 +18,7 @@ from refunc.decompose.table import Table, read_table
 from refunc.driver.exported_program import private_copy
 from refunc.driver.run import run_stage
 from refunc.errors import InputError, RefuncError, UnsupportedWriteError, brief
-from refunc.frontends import handover, state_names
+from refunc.frontends import handover, optimizers, state_names, tracer_tables, training
 from refunc.frontends.dropout_fix import traced_truly
 from refunc.frontends.module_state import StateChanges
 from refunc.ir.modules import state_of
@@ -34,6 +34,7 @@ def export(
     dynamic_shapes: Any = None,
     strict: bool = False,
     preserve_module_call_signature: Sequence[str] = (),
+    prefer_deferred_runtime_asserts_over_guards: bool = False,
     decompositions: Table | None = None,
     keep: Selection | None = None,
 ) -> ExportedProgram:
@@ -47,7 +48,7 @@ def export(
     if not isinstance(args, list | tuple):
         raise InputError(f"`args` is a tuple of arguments; got {type(args).__name__}")
     policy = Policy(read_table(decompositions), keep=None if keep is None else read_selection(keep, "keep"))
-    changes = StateChanges(mod)
+    changes = StateChanges(mod, training.TrainingWatch())
     stock = functools.partial(
         torch.export.export,
         mod,
@@ -55,27 +56,57 @@ def export(
         dict(kwargs or {}),
         dynamic_shapes=dynamic_shapes,
         preserve_module_call_signature=tuple(preserve_module_call_signature),
+        prefer_deferred_runtime_asserts_over_guards=prefer_deferred_runtime_asserts_over_guards,
     )
+    program = None
+    with contextlib.suppress(training.Stop):
+        program = _exported(stock, changes, policy, strict=strict)
+    if program is None:
+        if strict or preserve_module_call_signature:
+            raise InputError("a training step takes neither `strict=True` nor `preserve_module_call_signature`")
+        step = training.Training(changes, decompositions)
+        with step.prepared(lambda: _trace(stock, changes, {}, strict=False)) as state:
+            policy = tracer_tables.for_recorded(decompositions, training=True, keep=policy.keep, guards=policy.guards)
+            program = _exported(stock, changes, policy, trained=state)
+        changes.fixed = step.fixed
+    changes.warn()
+    return program
+
+
+def _exported(
+    stock: Callable[..., ExportedProgram],
+    changes: StateChanges,
+    policy: Policy,
+    *,
+    strict: bool = False,
+    trained: Sequence[torch.Tensor] | None = None,
+) -> ExportedProgram:
+    """For a training step, `trained` is the state beside the module's own."""
+    mod = changes.mod
 
     def lowered(promoted: Mapping[str, torch.Tensor]) -> tuple[ExportedProgram, dict[str, torch.Tensor]]:
         """The program, and the tensors that it writes though they are no buffers."""
-        traced = traced_truly(lambda: _trace(stock, changes, promoted, strict))
+        with optimizers.around_steps(training.stop) if trained is None and not strict else contextlib.nullcontext():
+            traced = traced_truly(lambda: _trace(stock, changes, promoted, strict))
+        if trained is not None:
+            training.freeze(traced)
         program = _functional(traced, policy)
         constants = state_names.constants_of(traced)
         return program, {name: constants[name] for name in state_names.written(program) if name in constants}
 
     if strict:
         _check_for_dynamo(stock, changes)
-    program, plain = lowered({})
     paths = state_names.paths_in(mod)
-    promoted = {} if strict else state_names.for_buffers(plain, paths, mod)
-    if promoted:  # torch computes with a plain tensor for real, and would fix any number taken from it.
+    held = {str(index): tensor for index, tensor in enumerate(trained or ())}
+    promoted = state_names.for_buffers(held, paths, mod)
+    program, plain = lowered(promoted)
+    if plain and not strict:  # torch computes with a plain tensor for real, and would fix any number taken from it.
+        promoted = state_names.for_buffers(held | plain, paths, mod)
         program, plain = lowered(promoted)
     state_names.name_by_path(program, {*promoted, *plain, *state_names.constants_of(program)}, paths)
     for name in state_names.written(program):
         store = program.state_dict if name in program.state_dict else program.constants
         store[name] = private_copy(store[name])
-    changes.warn()
     return program
 
 
