@@ -12,7 +12,6 @@ from torch.fx import GraphModule
 
 if TYPE_CHECKING:  # Importing AOTAutograd takes seconds.
     from torch._functorch._aot_autograd.schemas import GraphSignature
-    from torch.fx.passes.shape_prop import TensorMetadata
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 _META = torch.device("meta")
@@ -43,10 +42,6 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
 def function_modes_on() -> contextlib.AbstractContextManager[object]:
     """Within `isolated`: the caller's torch function modes work again."""
     return torch._C._EnableTorchFunction()  # type: ignore[attr-defined]
-
-
-def autocast_devices() -> list[str]:
-    return [device for device in torch._C._autocast_supported_devices() if torch.is_autocast_enabled(device)]
 
 
 def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., object]]:
@@ -88,12 +83,6 @@ def interpret_again(module: GraphModule, *inputs: object) -> Any:
 
     with torch.fx.traceback.preserve_node_meta():
         return PropagateUnbackedSymInts(module).run(*inputs)
-
-
-def tensor_meta(fake: torch.Tensor) -> TensorMetadata:
-    from torch.fx.passes.shape_prop import _extract_tensor_metadata
-
-    return _extract_tensor_metadata(fake)
 
 
 def describe_ends(module: GraphModule, updated: list[int], count: int) -> None:

@@ -15,13 +15,14 @@ from refunc import _torch
 from refunc._torch import pytree
 from refunc.decompose.engine import Engine
 from refunc.decompose.policy import Policy
+from refunc.driver import provenance
 from refunc.errors import InputError, Unsupported, UnsupportedWriteError
 from refunc.frontends import aot_errors, declined, handover
 from refunc.frontends.early_entries import EarlyEntries
 from refunc.frontends.module_state import StateChanges
 from refunc.frontends.trace import Tracer, carry_hooks
 from refunc.ir.fakes import Fakes
-from refunc.ir.layout import Layout, layout_of
+from refunc.ir.layout import layout_of
 from refunc.ir.modes import Mode
 from refunc.ir.modules import recompile_all
 from refunc.ir.nested import leaves
@@ -197,14 +198,11 @@ class AotGraph:
         return list(found)
 
     def _describe(self, module: GraphModule, updated: list[int]) -> None:
-        known: dict[Layout, Any] = {}
-        for node in (node for each in subgraphs.all_modules(module) for node in each.graph.nodes):
-            if isinstance(fake := node.meta.get("val"), torch.Tensor):
-                layout = layout_of(fake)
-                node.meta["tensor_meta"] = known.get(layout) or known.setdefault(layout, _torch.tensor_meta(fake))
+        provenance.complete(module, self.fakes)
         for slot, example in zip(module.graph.find_nodes(op="placeholder"), self.examples):
-            if torch.is_tensor(example) and example.requires_grad:
-                slot.meta["tensor_meta"] = slot.meta["tensor_meta"]._replace(requires_grad=True)
+            if isinstance(example, torch.Tensor):
+                found: Any = _torch.tensor_metadata(slot.meta["val"])
+                slot.meta["tensor_meta"] = found._replace(requires_grad=example.requires_grad)
         if self.request.loss is None:
             _torch.describe_ends(module, updated, len(subgraphs.results_of(module)))
 

@@ -22,8 +22,8 @@ from refunc.errors import FakeRunError, InputError, UnsupportedWriteError, warn
 from refunc.frontends import declined, handover, tracer_tables
 from refunc.frontends.aot_errors import failures_explained
 from refunc.frontends.early_entries import EarlyEntries
-from refunc.frontends.trace import callers_mode
 from refunc.ir.fakes import Fakes
+from refunc.ir.modes import callers_mode
 from refunc.ir.modules import recompile_all
 from refunc.ir.scope import fake_mode_of
 from refunc.ops import effects, subgraphs
@@ -144,7 +144,8 @@ def _for_autograd(module: GraphModule, example_inputs: Sequence[object], policy:
     if not (policy.table or writes or effects.Kind.UNKNOWN in map(effects.kind_of, calls)):
         return module, False
     try:
-        declined.protect(run_stage(module, None, policy, inplace=True, mode=callers_mode()).graph, policy.table)
+        run_stage(module, None, policy, inplace=True, mode=callers_mode(grad=torch.is_grad_enabled()))
+        declined.protect(module, policy.table)
         return module, False
     except (UnsupportedWriteError, InputError) as refused:
         module = EarlyEntries(policy.table).built_into(module)

@@ -28,7 +28,7 @@ from refunc.ir.commit import commit
 from refunc.ir.draft import Draft
 from refunc.ir.fakes import Fakes
 from refunc.ir.layout import key_of, layout_of
-from refunc.ir.modes import DEFAULT_MODE, Mode
+from refunc.ir.modes import DEFAULT_MODE, callers_mode
 from refunc.ir.nested import mapped
 from refunc.ir.sizes import SYMBOLIC
 from refunc.ir.value import Target, Value
@@ -43,11 +43,6 @@ _LITERALS = (
 class ModelWatch(Watch):
     def run(self, function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         return args[0] if is_inactive_dropout(function, args, kwargs) else super().run(function, args, kwargs)
-
-
-def callers_mode() -> Mode:
-    devices = _torch.autocast_devices()
-    return Mode(torch.is_grad_enabled(), tuple((device, torch.get_autocast_dtype(device)) for device in devices))
 
 
 @contextlib.contextmanager

@@ -63,7 +63,7 @@ def for_recorded(
     entries = attention.fit_for_training(entries) if training else entries
     # With a fallback, an op stays where one of torch's own entries does not fit it.
     fallback = (lambda op: ()) if entries else None
-    return Policy(entries, Composites.DECOMPOSED, guards, keep=keep, fallback=fallback, prune=True)
+    return Policy(entries, Composites.DECOMPOSED, guards, keep=keep, fallback=fallback, as_torch=True)
 
 
 def _is_never_asked_for(op: Operator) -> bool:
