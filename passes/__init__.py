@@ -10,6 +10,7 @@ from .functional import Decompose, Refunctionalize
 from .legalize import Legalize
 from .pipeline import Pipeline
 from .reinplace import Reinplace
+from .simplify import Simplify
 from .softmax import ReplaceSafeSoftmax
 
 __all__ = [
@@ -21,4 +22,5 @@ __all__ = [
     "Reinplace",
     "RemoveInferenceDropout",
     "ReplaceSafeSoftmax",
+    "Simplify",
 ]

@@ -2,61 +2,91 @@
 
 from __future__ import annotations
 
-import collections
+import dataclasses
 import operator
+from collections.abc import Callable
 
+import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.passes.infra.pass_base import PassResult
 
 from refunc import _torch
 from refunc.aliasing import scan
-from refunc.decompose import defaults
+from refunc.calls import logger
 from refunc.decompose.fragments import DECOMPOSED_FROM
 from refunc.decompose.policy import Composites, Policy
 from refunc.decompose.table import Table, read_table
-from refunc.driver.run import run_stage
-from refunc.driver.workspace import module_of
-from refunc.errors import DecompositionError, op_name, source_line
+from refunc.driver.run import is_plainly_functional, run_stage
+from refunc.driver.workspace import module_of, working
 from refunc.ir.layout import Layout, described
 from refunc.ir.nested import leaves
+from refunc.legalize.identities import lossy_identities
+from refunc.legalize.missing import no_way_down
+from refunc.legalize.search import Search, entries_for
+from refunc.legalize.simplify import Limits
 from refunc.ops import effects, subgraphs, traits
 from refunc.ops.selection import Selection, read_selection
 from refunc.ops.traits import Trait
 
-from .base import GraphPass, Subject, pass_result
+from .base import GraphPass, Subject, on_copy, pass_result
+from .simplify import simplify_copy
+
+_CLONE = torch.ops.aten.clone.default
 
 
 class Legalize(GraphPass):
     """Lower every node outside `ops` until only those are left, or raise an error that lists what is not.
 
-    The entries in `decompositions` come first, then composite kernels and the decompositions that torch
-    has registered. `getitem`, size arithmetic and assertions are always legal.
+    The entries in `decompositions` come first. For any other call it searches refunc's identities, casts and
+    torch's decompositions for a cheap way down. `getitem`, size arithmetic and assertions are always legal.
+    With `for_runtime` the result keeps values, dtypes, shapes and state, but not gradients, strides or aliases.
     """
 
-    def __init__(self, ops: Selection, decompositions: Table | None = None) -> None:
+    def __init__(self, ops: Selection, decompositions: Table | None = None, *, for_runtime: bool = False) -> None:
         self._selects = read_selection(ops, "ops")
         self.policy = Policy(
             read_table(decompositions),
             Composites.KEPT,
             keep=self._selects,
-            fallback=defaults.every_way,
+            fallback=lambda op: entries_for(op, for_runtime),
             legal=self._is_legal,
+            router=Search,
+            tolerated=[_CLONE] if for_runtime else [],
             inlined=lambda region: not self._selects(region),
+            for_runtime=for_runtime,
         )
 
     def call(self, graph: Subject) -> PassResult:
-        if not self._illegal(graph):
+        if not (self.policy.for_runtime or self.illegal_nodes(graph)):
             return pass_result(graph, False)
-        result = run_stage(graph, None, self.policy).graph
-        if left := self._illegal(result):
-            raise DecompositionError(_listing(left))
-        return pass_result(result, True)
+        searches: list[Search] = []
+
+        def kept_search(policy: Policy, is_nested: Callable[[], bool]) -> Search:
+            searches.append(Search(policy, is_nested))
+            return searches[-1]
+
+        stage = run_stage(graph, None, dataclasses.replace(self.policy, router=kept_search))
+        result, left = stage.graph, self.illegal_nodes(stage.graph)
+        if left and all(_torch.aten_op(node.target) in self.policy.tolerated for node in left):
+            result = self._without_copies(result)
+            left = self.illegal_nodes(result)
+        if left:
+            with working():
+                raise no_way_down(searches[-1], left)
+        _log_lossy_identities(result)
+        return pass_result(result, True) if stage.modified or result is not stage.graph else pass_result(graph, False)
+
+    def _without_copies(self, graph: Subject) -> Subject:
+        """Where the backend has no call that copies."""
+        limits = Limits(self._is_legal, only=lambda node: not self._is_legal(node))
+        is_safe = is_plainly_functional(graph)
+        return on_copy(graph, lambda space: simplify_copy(space, limits)).graph_module if is_safe else graph
 
     def _is_legal(self, node: Node) -> bool:
         return _is_bookkeeping(node) or self._selects(node)
 
-    def _illegal(self, graph: Subject) -> list[Node]:
+    def illegal_nodes(self, graph: Subject) -> list[Node]:
         module = module_of(graph)
         closing = set(() if isinstance(graph, ExportedProgram) else scan.write_backs(module))
         nodes = (node for each in subgraphs.all_modules(module) for node in each.graph.nodes)
@@ -74,17 +104,8 @@ def _is_bookkeeping(node: Node) -> bool:
     return gives_no_tensor and effects.kind_of(node) is effects.Kind.PURE
 
 
-def _listing(left: list[Node]) -> str:
-    groups: dict[str, list[Node]] = collections.defaultdict(list)
-    for node in left:
-        groups[op_name(node.target)].append(node)
-    lines = [f"cannot legalize the graph: no way leads from {len(groups)} of its ops to those in `ops`"]
-    for name, nodes in groups.items():
-        lines.append(f"  {name}, {len(nodes)} call{'s' * (len(nodes) > 1)}")
-        if source := next(filter(None, map(source_line, nodes)), None):
-            lines.append(f"    {source}")
-        if chain := next((node.meta[DECOMPOSED_FROM] for node in nodes if DECOMPOSED_FROM in node.meta), None):
-            lines.append("    from " + " > ".join([*(step.op for step in chain), name]))
-    return "\n".join(
-        [*lines, "Add each to `ops`, or give an entry for it, or for an op before it, in `decompositions`."]
-    )
+def _log_lossy_identities(graph: Subject) -> None:
+    nodes = (node for each in subgraphs.all_modules(module_of(graph)) for node in each.graph.nodes)
+    steps = {step for chain in {node.meta.get(DECOMPOSED_FROM, ()) for node in nodes} for step in chain}
+    for step in sorted(steps.intersection(lossy_identities())):
+        logger.warning("Legalize: %s was lowered by `%s`, which loses precision", *step)

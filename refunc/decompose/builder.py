@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
 from refunc import _torch
 from refunc._torch import OpOverload
-from refunc.aliasing import links
 from refunc.calls import tally
 from refunc.decompose import table
 from refunc.decompose.cache import FragmentCache
 from refunc.decompose.fragments import DECOMPOSED_FROM, EntryWrite, Fragment, Origin
 from refunc.decompose.guards import draft_assertions, no_narrowing
 from refunc.decompose.policy import Composites, Guards, Policy
+from refunc.decompose.request import Request
 from refunc.decompose.table import Entry, Operator
 from refunc.errors import (
     DecompositionError,
@@ -30,11 +31,12 @@ from refunc.errors import (
 )
 from refunc.ir.fakes import Fakes, is_symbolic
 from refunc.ir.layout import Info, key_of
-from refunc.ir.modes import DEFAULT_MODE, Mode
+from refunc.ir.modes import Mode
 from refunc.ir.modules import recompile_all
 from refunc.ir.nested import leaves
 from refunc.ir.overlap import may_overlap_itself
 from refunc.ir.scope import Scope
+from refunc.ir.value import Argument
 from refunc.ops import effects, record
 from refunc.ops.record import Call, Recording
 
@@ -55,6 +57,7 @@ class Builder:
         self.keep_composites = policy.composites in (Composites.KEPT, Composites.SEARCHED)
         self.look_inside = policy.composites is Composites.SEARCHED
         self._cache = FragmentCache(searching=policy.legal is not None)
+        self._router = policy.router and policy.router(policy, lambda: self.is_nested)
         self._entries: dict[Operator, Sequence[Entry]] = {}
         self.brought: dict[Graph, dict[Node, Sequence[EntryWrite]]] = {}  # The writes in the entry for each node.
 
@@ -80,11 +83,7 @@ class Builder:
 
     def for_node(self, scope: Scope, node: Node, op: Operator, call: Call, like: Info = None) -> Fragment | None:
         """The entry for a node's op, checked on those results that the graph uses."""
-        used = None
-        if isinstance(node.meta.get("val"), list | tuple) and all(links.picked(scope, user) for user in node.users):
-            used = [user.args[1] for user in node.users if user.users]
-        expected = (scope.info(node), used) if "val" in node.meta else None
-        return self._noted(node, self.for_call(scope.fakes, op, call, expected, mode=scope.mode_at(node), like=like))
+        return self._noted(node, self.for_call(scope.fakes, Request.at(scope, node, op, call), like))
 
     def _noted(self, node: Node, fragment: Fragment | None) -> Fragment | None:
         if fragment is not None and fragment.brought:
@@ -92,30 +91,18 @@ class Builder:
             tally().writes += 0 if self.is_nested else len(fragment.brought)
         return fragment
 
-    def for_call(
-        self,
-        fakes: Fakes,
-        op: Operator,
-        call: Call,
-        expected: tuple[Info, Container[object] | None] | None = None,
-        *,
-        mode: Mode = DEFAULT_MODE,
-        like: Info = None,
-    ) -> Fragment | None:
-        """The entry for `op` on described arguments, with the strides of `like` if given. None keeps the op.
+    def for_call(self, fakes: Fakes, request: Request, like: Info = None) -> Fragment | None:
+        """The entry for a call, with the strides of `like` if given. None keeps the op.
 
         For an op that writes nothing the fragment is functional. Otherwise it holds the entry's writes.
-        `expected` is the op's result, and which parts of it count.
         """
-        mode = Mode(autocast=mode.autocast) if mode is not DEFAULT_MODE else mode
-        signature = mode, _key(op, call), key_of(like)
-        fallback = None
-        for index, entry in enumerate(self.entries(op)):
-            build = functools.partial(self._build, fakes, op, entry, call, mode, like)
-            fragment = self._cache.get(op, signature, index, build)
-            if fragment is not None and expected is not None and (fault := table.misfit(fragment, *expected)):
-                fragment = self._failed(op, entry, fault)
-            if fragment is not None and (self.policy.legal is None or fragment.holds_only(self.policy.legal)):
+        op, signature, fallback = request.op, (request.key, key_of(like)), None
+        routed = self._router is not None and isinstance(op, OpOverload) and not _writes(request)
+        for entry in self._router.entries(fakes, request) if self._router and routed else self.entries(op):
+            fragment = self._cache.get(
+                op, signature, id(entry), functools.partial(self.build, fakes, request, entry, like)
+            )
+            if fragment is not None and (self.policy.legal is None or fragment.holds_only(self._may_stay)):
                 return fragment
             if fallback is None and fragment and not _is_prim(op) and fragment.holds_only(self._is_worth_naming):
                 fallback = fragment
@@ -145,13 +132,16 @@ class Builder:
 
         return self._noted(node, self._cache.get(record.callee(scope, node), (mode, key_of(call)), None, build))
 
-    def _build(self, fakes: Fakes, op: Operator, entry: Entry, call: Call, mode: Mode, like: Info) -> Fragment | None:
-        writes = isinstance(op, OpOverload) and effects.call_writes(op, call.args, call.kwargs)
+    def build(self, fakes: Fakes, request: Request, entry: Entry, like: Info = None) -> Fragment | None:
+        """One entry's fragment, whether or not it is legal. Nothing is cached."""
+        op, writes = request.op, _writes(request)
         try:
             with _torch.entry_setting(exporting=self.policy.guards is not Guards.TRACER):  # A tracer has its own.
-                recording = self._recorded(fakes, op, entry, call, mode, writes)
+                recording = self._recorded(fakes, op, entry, request.call, request.mode, writes)
             if recording.result is NotImplemented:
                 return None
+            if self.policy.legal is not None:
+                recording = dataclasses.replace(recording, result=_only_used(recording.result, request.used))
             fragment = Fragment.of(recording, like, _origin(op, entry))
             for value, chain in recording.chains.items():
                 if value.node is not None:
@@ -165,7 +155,9 @@ class Builder:
         except FakeRunError as error:
             return self._failed(op, entry, f"It raised {error}", error.__cause__)
         own = [EntryWrite(table.name_of(op, entry), *each) for each in recording.written_at]
-        return fragment.finished([*own, *self._brought_into(fragment)])
+        fragment = fragment.finished([*own, *self._brought_into(fragment)])
+        fault = table.misfit(fragment, request.result, request.used)
+        return self._failed(op, entry, fault) if fault else fragment
 
     def _recorded(self, fakes: Fakes, op: Operator, entry: Entry, call: Call, mode: Mode, writes: bool) -> Recording:
         function = table.as_write(op, entry) if writes and isinstance(op, OpOverload) else entry
@@ -210,6 +202,10 @@ class Builder:
         entries = self.entries(op)
         return None if not entries or op is outer or self._is_callers(op, entries[0]) else entries[0]
 
+    def _may_stay(self, node: Node) -> bool:
+        assert self.policy.legal is not None
+        return self.policy.legal(node) or _torch.aten_op(node.target) in self.policy.tolerated
+
     def _is_worth_naming(self, node: Node) -> bool:
         """Where no way succeeds, the ATen op tells a backend more than the prim that it leads to."""
         return not _is_prim(_torch.aten_op(node.target)) or not self.applies_to(node)
@@ -229,9 +225,12 @@ def _origin(op: Operator, entry: Entry) -> Origin:
     return Origin(str(op), table.name_of(op, entry))
 
 
-def _key(op: Operator, call: Call) -> Hashable:
-    if not isinstance(op, OpOverload):
-        return key_of(call)
-    named = {**effects.signature(op).defaults, **effects.by_name(op, call.args, call.kwargs)}
-    # The order of the keywords is the order of the fragment's inputs.
-    return key_of(named), tuple([name for name, value in call.kwargs.items() if leaves(value, record.VARIABLE)])
+def _writes(request: Request) -> bool:
+    return isinstance(request.op, OpOverload) and effects.call_writes(request.op, *request.call[:2])
+
+
+def _only_used(results: Argument, used: Container[object] | None) -> Argument:
+    """What only an unread result needs does not have to be legal."""
+    if used is None or not isinstance(results, list | tuple):
+        return results
+    return tuple(each if index in used else None for index, each in enumerate(results))

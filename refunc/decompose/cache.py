@@ -23,7 +23,7 @@ class FragmentCache:
     def get(
         self, op: Hashable, signature: Hashable, way: int | None, build: Callable[[], Fragment | None]
     ) -> Fragment | None:
-        """What `build` gives, or None if building it needs this very call again. `way` counts the op's entries."""
+        """What `build` gives, or None if building it needs this very call again. `way` tells the op's entries apart."""
         key = op, signature, way
         with contextlib.suppress(KeyError):
             return self._built[key]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -40,6 +41,7 @@ def like_torch(op: OpOverload, *, whole_table: bool, triton_ops: bool) -> list[E
     return [] if entry is None else [entry]
 
 
+@functools.cache
 def every_way(op: OpOverload) -> list[Entry]:
     """All that is known of how to lower an op, best first."""
     if effects.signature(op).written:

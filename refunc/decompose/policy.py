@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from refunc._torch import OpOverload
+from refunc.decompose.request import Router
 from refunc.decompose.table import Entry, Operator
 from refunc.ops.selection import Selector
 
@@ -37,6 +38,9 @@ class Policy:
     keep: Selector | None = None  # The writes that stay in place.
     fallback: Callable[[OpOverload], Sequence[Entry]] | None = None  # More entries for an op, after the table's.
     legal: Selector | None = None  # Nodes that stay whole. If given, an entry that leaves others gives way to the next.
+    # Chooses among those entries, for one run. It is given the policy, and whether the graph at hand is a fragment's.
+    router: Callable[[Policy, Callable[[], bool]], Router] | None = None
+    tolerated: Collection[OpOverload] = ()  # Ops that are not legal, but may stay where nothing else will do.
     inlined: Selector | None = None  # The regions, such as those of no_grad, whose nodes move into the graph around.
     ops_only: bool = False  # Whether tensor methods, torch's functions and modules become the ops that they call.
     as_torch: bool = False  # The form of torch's lowering: no dead code, its `meta`, and its order of inputs.

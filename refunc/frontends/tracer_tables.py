@@ -13,6 +13,7 @@ from refunc.decompose import attention
 from refunc.decompose.engine import Engine
 from refunc.decompose.fragments import Fragment
 from refunc.decompose.policy import Composites, Guards, Policy
+from refunc.decompose.request import Request
 from refunc.decompose.table import Entry, Operator, Table, is_stock, read_table
 from refunc.errors import FakeRunError
 from refunc.ir.fakes import Fakes
@@ -133,4 +134,4 @@ def _repaired(engine: Engine, fakes: Fakes, op: OpOverload, call: Call) -> Fragm
         expected = fakes.infer(op, call.args, call.kwargs).result
     writes = effects.call_writes(op, call.args, call.kwargs)
     # Later results are often placeholders, even in torch's own entries.
-    return engine.builder.for_call(fakes, op, call, (expected, [0]), like=None if writes else expected)
+    return engine.builder.for_call(fakes, Request.of(op, call, expected, (0,)), None if writes else expected)

@@ -1,0 +1,210 @@
+"""The same call on other operands, for a backend that has the op but rejects its dtypes, numbers or broadcasting."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from refunc import _torch
+from refunc._torch import OpOverload
+from refunc.decompose.table import Entry
+from refunc.ir.nested import leaves, mapped
+from refunc.ir.sizes import same_shape
+from refunc.legalize.identities.common import HALVES, as_tensor, aten, cast, common_dtype, fits, spread
+from refunc.ops import effects
+
+
+def _packets(names: str) -> frozenset[object]:
+    return frozenset(getattr(aten, name) for name in names.split())
+
+
+_COMPARISONS = _packets("eq ne lt le gt ge")
+_SCALING = _packets("mul div")
+_ARITHMETIC = _SCALING | _packets("add sub")
+# Their operands are first brought to the dtype of the result.
+_PROMOTING = _ARITHMETIC | _packets(
+    "rsub pow maximum minimum fmax fmin remainder fmod floor_divide atan2 hypot copysign bitwise_and bitwise_or "
+    "bitwise_xor clamp clamp_min clamp_max where cat sum cumsum prod cumprod"
+)
+_LOGICAL = _packets("logical_and logical_or logical_xor logical_not")
+# These only move or order values, so any dtype that holds the values will do.
+_MOVING = _COMPARISONS | _packets(
+    "view reshape permute expand slice select unsqueeze squeeze cat flip repeat constant_pad_nd split_with_sizes clone "
+    "index index_select gather embedding slice_scatter select_scatter where full maximum minimum amax amin argmax "
+    "argmin topk sort"
+)
+# An overflow in a narrow integer is what is left of the result in a wide one.
+_WRAPPING = _packets("add sub mul neg abs sum cumsum mm bmm bitwise_and bitwise_or bitwise_xor index_put scatter_add")
+_SELECTORS = ("condition", "mask", "index", "indices")
+_NUMBERS = (bool, int, float, torch.SymInt, torch.SymFloat)
+# From an overload that takes a number to the one that takes a tensor.
+_WITH_TENSORS = {"Scalar": "Tensor", "Scalar_mode": "Tensor_mode", "Tensor_Scalar": "Tensor_Tensor"}
+
+Named = dict[str, object]
+
+
+def respellings(op: OpOverload) -> list[Entry]:
+    """Entries that call the op, or another overload of it, on other operands."""
+    if op.namespace != "aten" or effects.is_random(op):
+        return []
+    packet, found = op.overloadpacket, list[Callable[[OpOverload, Named], object]]()
+    if packet in _PROMOTING | _COMPARISONS | _LOGICAL or torch.Tag.pointwise in op.tags:
+        found.append(_promoted)
+    if _with_tensors(op) is not None:
+        found += [_other_overload] * (packet in _ARITHMETIC) + [_numbers_as_tensors]
+    if packet in _PROMOTING | _COMPARISONS | _LOGICAL and torch.Tag.pointwise in op.tags:
+        found.append(_broadcast)
+    if packet is not aten._to_copy and (packet in _MOVING | _WRAPPING or _takes_any_float(op)):
+        found += [_in_float32, _in_int32, _in_int64]
+    return [_as_entry(op, each) for each in found]
+
+
+def _takes_any_float(op: OpOverload) -> bool:
+    return torch.Tag.core in op.tags and op.overloadpacket not in (aten.as_strided, aten.empty_strided)
+
+
+def _as_entry(op: OpOverload, function: Callable[[OpOverload, Named], object]) -> Entry:
+    def entry(*args: object, **kwargs: object) -> object:
+        return function(op, effects.by_name(op, args, kwargs))
+
+    entry.__name__ = function.__name__.lstrip("_")
+    return entry
+
+
+def _called(op: OpOverload, named: Mapping[str, object]) -> Tensor:
+    rest, args = dict(named), []
+    for argument in _torch.schema(op).arguments:
+        if argument.kwarg_only or argument.name not in rest:
+            break
+        args.append(rest.pop(argument.name))
+    return op(*args, **rest)
+
+
+def _operands(named: Named) -> list[Tensor]:
+    return leaves([value for name, value in named.items() if name not in _SELECTORS], Tensor)
+
+
+def _converted(named: Named, convert: Callable[[Tensor], Tensor]) -> Named:
+    def each(leaf: object) -> object:
+        return convert(leaf) if isinstance(leaf, Tensor) else leaf
+
+    return {name: value if name in _SELECTORS else mapped(each, value) for name, value in named.items()}
+
+
+def _computed_in(op: OpOverload, named: Named, result: Tensor) -> torch.dtype | None:
+    """The dtype that type promotion gives the operands."""
+    packet, operands = op.overloadpacket, _operands(named)
+    if packet in _COMPARISONS:
+        return common_dtype(named["self"], named["other"])  # type: ignore[arg-type]
+    if packet in _LOGICAL:
+        return torch.bool
+    if packet in _SCALING and result.dtype in HALVES and any(e.dtype != result.dtype for e in operands if not e.dim()):
+        return torch.float32  # The kernel reads a scalar at its own precision.
+    if packet in _PROMOTING:
+        return result.dtype
+    of_integers = len(operands) == 1 and not (operands[0].is_floating_point() or operands[0].is_complex())
+    return result.dtype if of_integers and isinstance(result, Tensor) and result.is_floating_point() else None
+
+
+def _promoted(op: OpOverload, named: Named) -> object:
+    result = _called(op, named)
+    dtype = _computed_in(op, named, result)
+    if dtype is None or all(each.dtype is dtype for each in _operands(named)):
+        return NotImplemented
+    return cast(_called(op, _converted(named, lambda each: cast(each, dtype))), result.dtype)
+
+
+def _with_tensors(op: OpOverload) -> OpOverload | None:
+    """For an op of two operands, the overload that takes both as tensors."""
+    if op.overloadpacket not in _PROMOTING | _COMPARISONS or torch.Tag.pointwise not in op.tags:
+        return None
+    overload = op.__name__.partition(".")[2]
+    name = "Tensor_Tensor" if op is aten.pow.Scalar else _WITH_TENSORS.get(overload, overload)
+    is_binary = effects.signature(op).names[1:2] in (("other",), ("exponent",))
+    return getattr(op.overloadpacket, name, None) if is_binary else None
+
+
+def _other_overload(op: OpOverload, named: Named) -> object:
+    """Both `add.Tensor` and `add.Scalar` take a number."""
+    if not isinstance(named["other"], _NUMBERS) or not isinstance(named["self"], Tensor):
+        return NotImplemented
+    other = _with_tensors(op)
+    if other is op:
+        other = getattr(op.overloadpacket, op.__name__.partition(".")[2].replace("Tensor", "Scalar"))
+    assert other is not None
+    return _called(other, named)
+
+
+def _numbers_as_tensors(op: OpOverload, named: Named) -> object:
+    names = effects.signature(op).names[:2]
+    numbers = [named[name] for name in names if not isinstance(named[name], Tensor)]
+    # The kernel takes a root for this exponent, and that has another value at -inf.
+    if not numbers or (op is aten.pow.Tensor_Scalar and isinstance(numbers[0], float) and abs(numbers[0]) == 0.5):
+        return NotImplemented
+    result, other = _called(op, named), _with_tensors(op)
+    dtype = _computed_in(op, named, result)
+    assert dtype is not None and other is not None
+    if dtype in HALVES and op.overloadpacket not in _COMPARISONS and not all(_is_normal(n, dtype) for n in numbers):
+        dtype = torch.float32
+    tensors = {name: as_tensor(named[name], result, dtype) for name in names}  # type: ignore[arg-type]
+    return cast(_called(other, named | tensors), result.dtype)
+
+
+def _is_normal(number: object, dtype: torch.dtype) -> bool:
+    limits = torch.finfo(dtype)
+    return isinstance(number, int | float) and (number == 0 or limits.tiny <= abs(number) <= limits.max)
+
+
+def _broadcast(op: OpOverload, named: Named) -> object:
+    """Operands of one dtype, since the rank of a tensor has a say in type promotion."""
+    shape, tensors = _called(op, named).shape, leaves(named, Tensor)
+    if all(same_shape(each.shape, shape) for each in tensors) or len({each.dtype for each in _operands(named)}) > 1:
+        return NotImplemented
+    return _called(op, mapped(lambda leaf: spread(leaf, shape) if isinstance(leaf, Tensor) else leaf, named))
+
+
+def _scalars(op: OpOverload, named: Named) -> list[object]:
+    """The numbers that take part as values."""
+    valued = (each.name for each in _torch.schema(op).arguments if str(each.type) in ("number", "Tensor"))
+    return [named[name] for name in valued if isinstance(named.get(name), _NUMBERS)]
+
+
+def _holds(wide: torch.dtype, narrow: torch.dtype, op: OpOverload, named: Named) -> bool:
+    """Whether the call gives the same in the wider dtype."""
+    packet, numbers = op.overloadpacket, _scalars(op, named)
+    if narrow.is_floating_point or narrow.is_complex:  # A comparison first rounds its number.
+        return narrow in HALVES and wide is torch.float32 and not (numbers and packet in _COMPARISONS)
+    in_range = all(isinstance(n, int) and (n in (0, 1) if narrow is torch.bool else fits(n, narrow)) for n in numbers)
+    if not in_range or narrow.itemsize >= wide.itemsize:
+        return False
+    if wide.is_floating_point:
+        return packet in _MOVING or (narrow is torch.bool and packet in (aten.add, aten.mul, aten.index_put))
+    return packet in _MOVING or packet in _WRAPPING or (packet is aten.bitwise_not and narrow is not torch.bool)
+
+
+def _widened_to(wide: torch.dtype, op: OpOverload, named: Named) -> object:
+    asked = named.get("dtype")
+    dtypes = {each.dtype for each in _operands(named)} | ({asked} if isinstance(asked, torch.dtype) else set())
+    if not dtypes - {wide} or not all(_holds(wide, each, op, named) for each in dtypes - {wide}):
+        return NotImplemented
+    if len(dtypes) > 1 and (torch.Tag.pointwise in op.tags or not dtypes <= {*HALVES, wide}):
+        return NotImplemented  # Promotion comes first.
+    results = _called(op, named)
+    found = _called(op, _converted(named, lambda each: cast(each, wide)) | ({"dtype": wide} if asked else {}))
+    if isinstance(results, list | tuple):
+        return [each if like is None else cast(each, like.dtype) for each, like in zip(found, results)]
+    return cast(found, results.dtype) if isinstance(results, Tensor) else NotImplemented
+
+
+def _in_float32(op: OpOverload, named: Named) -> object:
+    return _widened_to(torch.float32, op, named)
+
+
+def _in_int32(op: OpOverload, named: Named) -> object:
+    return _widened_to(torch.int32, op, named)
+
+
+def _in_int64(op: OpOverload, named: Named) -> object:
+    return _widened_to(torch.int64, op, named)

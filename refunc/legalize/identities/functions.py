@@ -1,0 +1,203 @@
+"""Powers, exponentials, logarithms and what is made of them."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from refunc.legalize.identities.common import Number, as_tensor, aten, cast, choose, filled, is_integer
+from refunc.legalize.identities.registry import floating, identity
+
+
+@floating(aten.sqrt.default)
+def _sqrt_as_power(x: Tensor) -> Tensor:
+    return x**0.5
+
+
+@floating(aten.sqrt.default)
+def _sqrt_as_rsqrt(x: Tensor) -> Tensor:
+    """`x * rsqrt(x)` would give NaN at 0 and at infinity."""
+    return x.rsqrt().reciprocal()
+
+
+@floating(aten.rsqrt.default)
+def _rsqrt_as_sqrt(x: Tensor) -> Tensor:
+    return x.sqrt().reciprocal()
+
+
+@floating(aten.rsqrt.default)
+def _rsqrt_as_power(x: Tensor) -> Tensor:
+    return x**-0.5
+
+
+@floating(aten.pow.Tensor_Scalar)
+def _power_as_root(x: Tensor, exponent: Number) -> Tensor:
+    if not isinstance(exponent, float) or abs(exponent) != 0.5:
+        return NotImplemented
+    return x.sqrt() if exponent > 0 else x.rsqrt()
+
+
+def _multiplied(x: Tensor, exponent: Number) -> Tensor:
+    """For small whole exponents."""
+    if not isinstance(exponent, int | float) or exponent not in range(-2, 9):
+        return NotImplemented
+    if exponent <= 0:
+        return filled(x, 1, x.shape) if exponent == 0 else _multiplied(x, -exponent).reciprocal()
+    if exponent == 1:
+        return x
+    root = _multiplied(x, exponent // 2)
+    return root * root * x if exponent % 2 else root * root
+
+
+@floating(aten.pow.Tensor_Scalar)
+def _power_as_products(x: Tensor, exponent: Number) -> Tensor:
+    return _multiplied(x, exponent)
+
+
+@identity(aten.pow.Tensor_Scalar, result=True)
+def _integer_power_as_products(result: Tensor, x: Tensor, exponent: Number) -> Tensor:
+    return _multiplied(cast(x, result.dtype), exponent) if is_integer(result) else NotImplemented
+
+
+@floating(aten.pow.Scalar, lossy=True)
+def _power_as_exp(base: Number, x: Tensor) -> Tensor:
+    """The error of the product grows with the exponent."""
+    if not isinstance(base, int | float) or not 0 < base < math.inf or base == 1:
+        return NotImplemented
+    return (x * math.log(base)).exp()
+
+
+@floating(aten.exp2.default)
+def _exp2_as_power(x: Tensor) -> Tensor:
+    return aten.pow.Tensor_Tensor(as_tensor(2, x), x)
+
+
+@floating(aten.exp.default, lossy=True)
+def _exp_as_exp2(x: Tensor) -> Tensor:
+    return (x * math.log2(math.e)).exp2()
+
+
+@floating(aten.log2.default, values_only=True)
+def _log2_as_corrected_log(x: Tensor) -> Tensor:
+    """The quotient may miss a whole number, and a `floor` would show that."""
+    estimate = x.log() / math.log(2)
+    whole = (estimate + 0.5).floor()
+    return choose(whole.exp2() == x, whole, estimate)
+
+
+@floating(aten.log2.default, lossy=True)
+def _log2_as_log(x: Tensor) -> Tensor:
+    return x.log() / math.log(2)
+
+
+@floating(aten.log10.default)
+def _log10_as_log(x: Tensor) -> Tensor:
+    return x.log() / math.log(10)
+
+
+@floating(aten.log.default)
+def _log_as_log2(x: Tensor) -> Tensor:
+    return x.log2() * math.log(2)
+
+
+@floating(aten.log1p.default)
+def _log1p_as_corrected_log(x: Tensor) -> Tensor:
+    """The quotient undoes the rounding of `1 + x`."""
+    rounded = x + 1
+    is_plain = (rounded == 1) | (x == math.inf)
+    safe = choose(is_plain, 2, rounded)
+    return choose(is_plain, x, safe.log() * (choose(is_plain, 1, x) / (safe - 1)))
+
+
+@floating(aten.log1p.default, lossy=True)
+def _log1p_as_log(x: Tensor) -> Tensor:
+    return (x + 1).log()
+
+
+@floating(aten.expm1.default)
+def _expm1_as_corrected_exp(x: Tensor) -> Tensor:
+    """Near 0, the quotient undoes the rounding of `exp`."""
+    rounded = x.exp()
+    is_near = (x.abs() < 1) & (rounded != 1)
+    safe = choose(is_near, rounded, 2)
+    return choose(is_near, (safe - 1) * (x / safe.log()), choose(rounded == 1, x, rounded - 1))
+
+
+@floating(aten.expm1.default, lossy=True)
+def _expm1_as_exp(x: Tensor) -> Tensor:
+    return x.exp() - 1
+
+
+@floating(aten.sigmoid.default, values_only=True)
+def _sigmoid_as_exp(x: Tensor) -> Tensor:
+    """Where `exp` overflows, the gradient is NaN."""
+    return ((-x).exp() + 1).reciprocal()
+
+
+@floating(aten.sigmoid.default)
+def _sigmoid_as_bounded_exp(x: Tensor) -> Tensor:
+    is_negative = x < 0
+    small = choose(is_negative, x, -x).exp()
+    return choose(is_negative, small, 1) / (small + 1)
+
+
+@floating(aten.sigmoid.default, lossy=True)
+def _sigmoid_as_tanh(x: Tensor) -> Tensor:
+    return (x * 0.5).tanh() * 0.5 + 0.5
+
+
+@floating(aten.tanh.default)
+def _tanh_as_expm1(x: Tensor) -> Tensor:
+    is_negative = x < 0
+    small = (choose(is_negative, x, -x) * 2).expm1()
+    return choose(is_negative, small, -small) / (small + 2)
+
+
+@floating(aten.tanh.default, lossy=True)
+def _tanh_as_sigmoid(x: Tensor) -> Tensor:
+    return (x * 2).sigmoid() * 2 - 1
+
+
+@floating(aten.tan.default)
+def _tan_as_quotient(x: Tensor) -> Tensor:
+    return x.sin() / x.cos()
+
+
+@floating(aten.cos.default, lossy=True)
+def _cos_as_sin(x: Tensor) -> Tensor:
+    return (x + math.pi / 2).sin()
+
+
+@floating(aten.sin.default, lossy=True)
+def _sin_as_cos(x: Tensor) -> Tensor:
+    return (x - math.pi / 2).cos()
+
+
+@floating(aten.cosh.default)
+def _cosh_as_exp(x: Tensor) -> Tensor:
+    """Each factor stays finite for as long as the result does."""
+    root = (x * 0.5).exp()
+    inverse = root.reciprocal()
+    return root * 0.5 * root + inverse * 0.5 * inverse
+
+
+@floating(aten.sinh.default)
+def _sinh_as_cosh(x: Tensor) -> Tensor:
+    return x.tanh() * x.cosh()
+
+
+@floating(aten.atanh.default)
+def _atanh_as_log1p(x: Tensor) -> Tensor:
+    return (x.log1p() - (-x).log1p()) * 0.5
+
+
+@floating(aten.erfc.default, lossy=True)
+def _erfc_as_erf(x: Tensor) -> Tensor:
+    return filled(x, 1) - x.erf()
+
+
+@floating(aten.leaky_relu.default)
+def _leaky_relu_as_where(x: Tensor, slope: Number) -> Tensor:
+    return torch.where(x > 0, x, x * slope)

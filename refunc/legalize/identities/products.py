@@ -1,0 +1,56 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from refunc.legalize.identities.common import Number, aten, cast, filled, shaped, spread, widened
+from refunc.legalize.identities.registry import identity
+
+
+@identity(aten.mm.default, result=True, any_dtype=True)
+def _mm_as_bmm(result: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return shaped(aten.bmm.default(shaped(a, [1, *a.shape]), shaped(b, [1, *b.shape])), result.shape)
+
+
+@identity(aten.mm.default, aten.bmm.default, any_dtype=True)
+def _as_matmul(a: Tensor, b: Tensor) -> Tensor:
+    return aten.matmul.default(a, b)
+
+
+@identity(aten.mm.default, any_dtype=True)
+def _mm_as_linear(a: Tensor, b: Tensor) -> Tensor:
+    return aten.linear.default(a, aten.permute.default(b, [1, 0]))
+
+
+@identity(aten.mm.default, any_dtype=True)
+def _mm_as_addmm(a: Tensor, b: Tensor) -> Tensor:
+    return aten.addmm.default(filled(a, 0, [b.shape[1]]), a, b)
+
+
+@identity(aten.bmm.default, any_dtype=True)
+def _bmm_as_mm(a: Tensor, b: Tensor) -> Tensor:
+    """For a static number of matrices."""
+    if not isinstance(a.shape[0], int) or not a.shape[0]:
+        return NotImplemented
+    products = [aten.unsqueeze.default(aten.mm.default(a[each], b[each]), 0) for each in range(a.shape[0])]
+    return aten.cat.default(products) if len(products) > 1 else products[0]
+
+
+@identity(aten.mm.default, aten.bmm.default, any_dtype=True)
+def _product_as_sum(a: Tensor, b: Tensor) -> Tensor:
+    terms = aten.unsqueeze.default(widened(a), -1) * aten.unsqueeze.default(widened(b), -3)
+    return cast(aten.sum.dim_IntList(terms, [-2]), a.dtype)
+
+
+@identity(aten.addmm.default, aten.baddbmm.default, result=True)
+def _added_product(result: Tensor, bias: Tensor, a: Tensor, b: Tensor, beta: Number, alpha: Number) -> Tensor:
+    """With `beta` at 0 the bias is not read, so a NaN in it does not count. The product is rounded before the sum."""
+    if not result.is_floating_point():
+        beta, alpha = int(beta), int(alpha)
+    if alpha == 0:  # Kernels differ in whether they read the matrices.
+        return NotImplemented
+    product = torch.mm(a, b) if a.dim() == 2 else torch.bmm(a, b)
+    product = product if alpha == 1 else product * alpha
+    return product if beta == 0 else spread(product + (bias if beta == 1 else bias * beta), result.shape)
