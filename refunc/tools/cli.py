@@ -15,7 +15,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch.export import ExportedProgram
@@ -33,6 +33,7 @@ from refunc.tools.analysis import analyze
 from refunc.tools.demo import run_demo
 from refunc.tools.files import Archive, open_archive, replacing
 from refunc.tools.findings import Write, counted
+from refunc.tools.op_list import Gap, Ops, gap_to, gaps_as_json, lowered_to, read_ops
 from refunc.tools.report import html_page
 from refunc.version import VERSION
 
@@ -94,10 +95,13 @@ def _parser() -> argparse.ArgumentParser:
 
     check = on_file("check", _check, "list the writes; exit 0 if there are none, 1 if there are, 2 on bad input")
     check.add_argument("--json", action="store_true", help="print JSON")
+    check.add_argument("--ops", type=Path, metavar="FILE", help="list the ops that are not in FILE instead")
     fix = on_file(
         "fix", _fix, "remove the writes, and check the result on the saved inputs", "the new .pt2 file; may be IN"
     )
-    fix.add_argument("--core-aten", action="store_true", help="also lower to Core ATen")
+    target = fix.add_mutually_exclusive_group()
+    target.add_argument("--core-aten", action="store_true", help="also lower to Core ATen")
+    target.add_argument("--ops", type=Path, metavar="FILE", help="also lower to the ops named in FILE, one a line")
     fix.add_argument("--reinplace", action="store_true", help="then write in place wherever that saves a copy")
     on_file("explain", _explain, "write one offline page that shows each region before and after", "the HTML file")
     summary = "run a Python program as python would, with refunc's lowering in the place of torch's"
@@ -165,21 +169,30 @@ def _for_each(archive: Archive, work: Callable[[str, ExportedProgram], _T]) -> d
     return results
 
 
+class _Checked(NamedTuple):
+    name: str
+    text: str
+    writes: list[dict[str, object]]
+    gap: Gap | None
+
+
 def _check(options: argparse.Namespace) -> int:
-    def listed(name: str, program: ExportedProgram) -> tuple[str, list[dict[str, object]]]:
+    def checked(name: str, program: ExportedProgram) -> _Checked:
         with _progress("analyzing"):
-            analysis = analyze(program)
-        return str(analysis), [_as_json(name, write) for write in analysis.writes]
+            analysis, gap = analyze(program), gap_to(ops, program) if ops else None
+        return _Checked(name, str(gap or analysis), [_as_json(name, write) for write in analysis.writes], gap)
 
     with _opened(options) as archive:
-        found = _for_each(archive, listed)
-    writes = [write for _, each in found.values() for write in each]
+        ops = options.ops and read_ops(options.ops)
+        found = _for_each(archive, checked)
+    writes = [write for each in found.values() for write in each.writes]
+    gaps = gaps_as_json({each.name: each.gap for each in found.values() if each.gap}) if ops else {}
     if options.json:
         summary = {"file": str(options.file), "programs": archive.names, "functional": not writes, "writes": writes}
-        print(json.dumps(summary, indent=2))
+        print(json.dumps(summary | gaps, indent=2))
     else:
-        print(_printable("\n".join(f"{label.strip()}\n{table}".lstrip() for label, (table, _) in found.items())))
-    return 1 if writes else 0
+        print(_printable("\n".join(f"{label.strip()}\n{each.text}".lstrip() for label, each in found.items())))
+    return 1 if gaps.get("missing", writes) else 0
 
 
 def _as_json(program: str, write: Write) -> dict[str, object]:
@@ -195,33 +208,47 @@ def _as_json(program: str, write: Write) -> dict[str, object]:
 
 def _fix(options: argparse.Namespace) -> int:
     with replacing(options.output) as file, _opened(options) as archive, archive.rewritten(file) as add:
-        verdicts = _for_each(archive, lambda name, program: _fixed(options, program, functools.partial(add, name)))
+        ops = options.ops and read_ops(options.ops)
+        verdicts = _for_each(archive, lambda name, program: _fixed(options, ops, program, functools.partial(add, name)))
     summary = "\n".join(label + verdict for label, verdict in verdicts.items())
     print(_printable(f"wrote {options.output}:" + (" " if len(verdicts) == 1 else "\n") + summary))
     return 0
 
 
-def _fixed(options: argparse.Namespace, program: ExportedProgram, save: Callable[[ExportedProgram], None]) -> str:
-    with _progress("lowering" if options.core_aten else "removing writes"):
-        done = [f"removed {counted(len(analyze(program).writes), 'write')}"]
-        result = run_decompositions(program) if options.core_aten else functionalize(program)
-        done += ["lowered to Core ATen"] if options.core_aten else []
+def _lowered(
+    options: argparse.Namespace, ops: Ops | None, program: ExportedProgram
+) -> tuple[ExportedProgram, list[str]]:
+    """The result, and what was done."""
+    with _progress("lowering" if options.core_aten or ops else "removing writes"):
+        writes = len(analyze(program).writes)
+        if not ops:
+            result = run_decompositions(program) if options.core_aten else functionalize(program)
+            return result, [f"removed {counted(writes, 'write')}", *["lowered to Core ATen"] * options.core_aten]
+        result = lowered_to(ops, program)
+        writes = max(writes - len(analyze(result).writes), 0)
+        return result, [f"removed {counted(writes, 'write')}", f"lowered to the ops in {options.ops}"]
+
+
+def _fixed(
+    options: argparse.Namespace, ops: Ops | None, program: ExportedProgram, save: Callable[[ExportedProgram], None]
+) -> str:
+    result, done = _lowered(options, ops, program)
     signature, copies = result.graph_signature, []
     written = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
     if options.reinplace:
         with _progress("putting writes back"):
             copies = [
                 f"  {each.node.name}: {counted(each.bytes, 'byte')} copied: {each.reason}"
-                for each in kept_copies(result)
+                for each in kept_copies(result, ops=ops)
             ]
-            result = reinplace(result)
+            result = reinplace(result, ops=ops)
             done.append(f"put {counted(len(scan.suspects(result.graph_module).writes), 'write')} back")
     with _progress("saving"):  # First, since the check runs on the very weights.
         save(result)
     verdict = "the file has no example inputs with data, so the result is not checked"
     if program.example_inputs is not None and _has_data(program):
         with _progress("checking against the original"):
-            compare_in_little_memory(program, result, written)
+            compare_in_little_memory(program, result, written, for_runtime=bool(ops))
         verdict = "it equals the original on the saved example inputs"
     return "\n".join([f"{', '.join(done)}; {verdict}", *copies])
 
