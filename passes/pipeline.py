@@ -17,6 +17,7 @@ from refunc.errors import InputError, MismatchError, PassError, RefuncError, bri
 from .base import GraphPass, Subject, pass_result
 from .functional import Decompose
 from .legalize import Legalize
+from .simplify import Simplify
 
 ForeignPass = Callable[[GraphModule], object]
 
@@ -45,7 +46,7 @@ class Pipeline(GraphPass):
 
     def call(self, graph: Subject) -> PassResult:
         module_of(graph)
-        current, modified = graph, False
+        current, modified, for_runtime = graph, False, False
         for number, each in enumerate(self._passes, 1):
             name = f"pass {number} of {len(self._passes)}, {getattr(each, '__name__', type(each).__name__)},"
             before = current
@@ -56,9 +57,10 @@ class Pipeline(GraphPass):
                     f"{name} failed: {error if isinstance(error, RefuncError) else brief(error)}"
                 ) from error
             modified |= changed
+            for_runtime |= isinstance(each, Simplify) or (isinstance(each, Legalize) and each.policy.for_runtime)
             if changed and self._args is not None:
                 try:
-                    compare(graph, current, self._args, self._kwargs)
+                    compare(graph, current, self._args, self._kwargs, for_runtime=for_runtime)
                 except MismatchError as error:
                     cause = (
                         entry_at_fault(before, each.policy, self._args, self._kwargs)

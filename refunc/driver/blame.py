@@ -31,7 +31,7 @@ def entry_at_fault(
 
     def differs(trial: Policy) -> bool:
         try:
-            compare(graph, run_stage(graph, None, trial).graph, args, kwargs)
+            compare(graph, run_stage(graph, None, trial).graph, args, kwargs, for_runtime=policy.for_runtime)
         except MismatchError:
             return True
         return False

@@ -19,7 +19,7 @@ from refunc.driver.snapshot import Snapshot
 from refunc.errors import InputError, MismatchError, brief
 from refunc.ir.fakes import share_storage
 from refunc.ir.layout import layout_of
-from refunc.ir.modules import state_of
+from refunc.ir.modules import copy_module, recompile_all, state_of
 from refunc.ir.nested import leaves
 from refunc.ops import subgraphs
 
@@ -38,6 +38,7 @@ _Program = Callable[..., object]
 class _Tolerance(NamedTuple):
     rtol: float | None = None
     atol: float | None = None
+    strides: bool = True  # Whether those of the outputs count.
 
 
 class _Run(NamedTuple):
@@ -56,24 +57,40 @@ def compare(
     *,
     rtol: float | None = None,
     atol: float | None = None,
+    for_runtime: bool = False,
 ) -> None:
     """Run both on copies of the inputs and of their state, with the same seed.
 
     Each may be a GraphModule, an ExportedProgram, a module or a function. Raises `MismatchError` at
     the first output, input or buffer that differs in value, dtype or shape, or output in strides.
+    With `for_runtime`, strides do not count, and a `view` in the candidate's graph takes any strides.
     """
     args = (args,) if isinstance(args, torch.Tensor) else args
     if not isinstance(args, list | tuple):
         raise InputError(f"`args` is a tuple of arguments; got {type(args).__name__}")
     reference, candidate = _callable(reference), _callable(candidate)
+    candidate = _without_strides(candidate) if for_runtime and isinstance(candidate, GraphModule) else candidate
     with _as_reference():
         expected = _run(reference, args, kwargs or {})
     with _as_candidate():
         actual = _run(candidate, args, kwargs or {})
-    _check_runs(actual, expected, _state_of(candidate) | _state_of(reference), _Tolerance(rtol, atol))
+    _check_runs(actual, expected, _state_of(candidate) | _state_of(reference), _Tolerance(rtol, atol, not for_runtime))
 
 
-def compare_in_little_memory(reference: ExportedProgram, candidate: ExportedProgram, written: Collection[str]) -> None:
+def _without_strides(module: GraphModule) -> GraphModule:
+    """A copy that runs as on a backend with no strides."""
+    module, aten = copy_module(module), torch.ops.aten
+    for each in subgraphs.all_modules(module):
+        for node in each.graph.nodes:
+            if node.target in (aten.view.default, aten._unsafe_view.default):
+                node.target = aten.reshape.default
+    recompile_all(module)
+    return module
+
+
+def compare_in_little_memory(
+    reference: ExportedProgram, candidate: ExportedProgram, written: Collection[str], *, for_runtime: bool = False
+) -> None:
     """`compare` on the saved inputs, which uses up the programs' state. What `written` does not name must not move."""
     state = {**reference.constants, **reference.state_dict}
     tensors = {name: each for name, each in state.items() if share_storage(each, each)}
@@ -81,6 +98,7 @@ def compare_in_little_memory(reference: ExportedProgram, candidate: ExportedProg
     moving = {_torch.storage_id(each) for name, each in tensors.items() if name in written}
     versions = {name: _torch.version_of(t) for name, t in tensors.items() if _torch.storage_id(t) not in moving}
     (args, kwargs), module = reference.example_inputs, candidate.module()
+    module = _without_strides(module) if for_runtime else module
     writes_itself = any(scan.suspects(each).writes for each in subgraphs.all_modules(candidate.graph_module))
     new_state = {} if writes_itself else _held_back(module)
     with _as_candidate():
@@ -88,7 +106,7 @@ def compare_in_little_memory(reference: ExportedProgram, candidate: ExportedProg
     actual.state.update(new_state)
     with _as_reference():
         expected = _run(reference.module(), args, kwargs, everything)
-    _check_runs(actual, expected, _state_of(module), _Tolerance())
+    _check_runs(actual, expected, _state_of(module), _Tolerance(strides=not for_runtime))
     for name, version in versions.items():
         if _torch.version_of(tensors[name]) != version:
             raise MismatchError(f"`{name}` is written, though the result does not declare it")
@@ -128,7 +146,7 @@ def _check_runs(actual: _Run, expected: _Run, before: Mapping[str, torch.Tensor]
     if len(actual.outputs) != len(expected.outputs):
         raise MismatchError(f"the candidate has {len(actual.outputs)} outputs, the reference {len(expected.outputs)}")
     for name, found, wanted in _paired(actual, expected):
-        _check(f"output {name}", found, wanted, tolerance, strides=True)
+        _check(f"output {name}", found, wanted, tolerance, strides=tolerance.strides)
     for name, value in expected.inputs.items():
         _check(f"input {name} after the call", actual.inputs[name], value, tolerance)
     # A weight or an attribute that only one side has must not move. Inside an object it may be mere scratch.
