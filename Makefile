@@ -1,11 +1,16 @@
-# Every target sets up its own environment. Choose the version with, say, `make test TORCH=2.14.1`.
+# Every target sets up its own environment. Choose the version with, say, `make test TORCH=2.16.0`.
 TORCH ?= 2.13.0
+# ExecuTorch 1.6 is built for torch 2.15.0, and 1.5 for 2.14.1.
+BACKEND_TORCH := $(if $(filter file,$(origin TORCH)),2.15.0,$(TORCH))
 PYTHON ?= python3
 VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
-BACKEND_TESTS := tests/reinplacing/test_executorch.py $(addprefix tests/end_to_end/test_,backends.py docs.py lowering.py)
+# uv takes the newer releases. It is quicker on their gigabytes of CUDA libraries, and minds no cap in pip's settings.
+UV := $(filter-out 2.13.% 2.14.%,$(TORCH))
+INSTALL := $(if $(UV),$(BIN)/uv pip install --python $(BIN)/python,$(BIN)/pip install) -q torch==$(TORCH)
+BACKEND_TESTS := tests/reinplacing/test_executorch.py $(addprefix tests/end_to_end/test_,backends.py docs.py hosts.py lowering.py)
 
-.PHONY: demo test test-backends lint bench
+.PHONY: demo test test-backends test-executorch-suite backends lint bench
 
 demo: $(VENV)/installed
 	$(BIN)/refunc demo
@@ -13,12 +18,17 @@ demo: $(VENV)/installed
 test: $(VENV)/with-test
 	$(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
 
-# ExecuTorch 1.5 is built for torch 2.14. The import makes a broken install fail, where the tests would skip.
-test-backends: BIN := .venv-2.14.1/bin
-test-backends:
-	$(MAKE) TORCH=2.14.1 $(addprefix .venv-2.14.1/with-,test executorch onnx)
-	$(BIN)/python -c "import executorch.runtime, onnxruntime, onnxscript"
-	$(BIN)/pytest -q -n auto --maxprocesses 4 $(BACKEND_TESTS) $(ARGS)
+test-backends: backends
+	.venv-$(BACKEND_TORCH)/bin/pytest -q -n auto --maxprocesses 4 $(BACKEND_TESTS) $(ARGS)
+
+# ExecuTorch's own operator tests, with the patch and without. It is too long for CI.
+test-executorch-suite: backends
+	.venv-$(BACKEND_TORCH)/bin/python tests/benchmarks/executorch_suite.py $(ARGS)
+
+# The import makes a broken install fail, where the tests would skip.
+backends:
+	$(MAKE) TORCH=$(BACKEND_TORCH) $(addprefix .venv-$(BACKEND_TORCH)/with-,test executorch onnx)
+	.venv-$(BACKEND_TORCH)/bin/python -c "import executorch.runtime, onnxruntime, onnxscript"
 
 lint: $(VENV)/with-lint $(VENV)/with-test
 	$(BIN)/ruff check .
@@ -32,9 +42,10 @@ bench: $(VENV)/with-test
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q torch==$(TORCH) -e .
+	$(if $(UV),$(BIN)/pip install -q uv)
+	$(INSTALL) -e .
 	touch $@
 
 $(VENV)/with-%: $(VENV)/installed
-	$(BIN)/pip install -q torch==$(TORCH) -e ".[$*]"
+	$(INSTALL) -e ".[$*]"
 	touch $@

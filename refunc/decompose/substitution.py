@@ -72,8 +72,11 @@ class Substitution:
         return Call(*mapped(describe, (node.args, node.kwargs, fetched))), inputs
 
     def inline(self, node: Node, fragment: Fragment, inputs: Sequence[Argument]) -> Argument:
-        if node.meta.get("unbacked_bindings"):
-            _adopt_symbols(fragment, self.scope.info(node), node.meta["unbacked_bindings"])
+        expected, bindings = self.scope.info(node), node.meta.get("unbacked_bindings")
+        if fragment.data_dependent and isinstance(expected, (*SYMBOLIC, int, float)):
+            _adopt_number(fragment, node)
+        elif bindings:
+            _adopt_symbols(fragment, expected, bindings)
         return fragment.inline(self.draft, inputs, self._chains)
 
     def _picked(self, node: Node) -> Replacement | None:
@@ -90,6 +93,14 @@ class Substitution:
         if not isinstance(leaf, Node):
             return leaf
         return self._values[leaf] if leaf in self._values else self.draft.existing(leaf)
+
+
+def _adopt_number(fragment: Fragment, node: Node) -> None:
+    """For a call such as `item`. Its value may be a condition on a symbol, or the constant that a check has made it."""
+    for result in fragment.scope.graph.output_node().all_input_nodes:
+        if result.meta.pop("unbacked_bindings", None):
+            result.meta.update({key: node.meta[key] for key in ("val", "unbacked_bindings") if key in node.meta})
+    fragment.scope.forget_values()
 
 
 def _adopt_symbols(fragment: Fragment, expected: Info, symbols: Container[sympy.Symbol]) -> None:

@@ -14,6 +14,7 @@ from refunc.aliasing.graph import AliasGraph
 from refunc.aliasing.stride_readers import packet_of
 from refunc.errors import located
 from refunc.ir import overlap
+from refunc.ir.lattice import Answer
 from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves
 from refunc.ir.sizes import same
@@ -65,35 +66,49 @@ def _layout(aliases: AliasGraph, node: Node) -> Layout | None:
 
 
 def _fault(aliases: AliasGraph, node: Node, op: OpOverload | None, target: Node) -> str | None:
-    layout, location = _layout(aliases, target), aliases.locate(target)
-    if layout is None:
-        return None
+    layout = _layout(aliases, target)
+    checks = () if layout is None else (_fault_of_view, _fault_of_op, _fault_of_operands)
+    return next(filter(None, (check(aliases, node, op, target) for check in checks)), None)
+
+
+def _fault_of_view(aliases: AliasGraph, node: Node, op: OpOverload | None, target: Node) -> str | None:
+    scope, location = aliases.scope, aliases.locate(target)
     if any(packet_of(view) is aten.unfold for view in location.views):
         return "torch zeroes the elements that `unfold` skips. Write to a slice instead."
     passed = filter(None, (_layout(aliases, each) for each in (target, *location.views)))
     if any(map(overlap.may_overlap_itself, passed)):
         return "It writes through elements that overlap, which torch adds up. Write one part at a time."
-    in_order = layout.is_contiguous or (traits.has(node, Trait.SAMPLES_IN_MEMORY_ORDER) and layout.dense.is_contiguous)
-    if op and effects.is_random(op) and not in_order:
+    if location.root in scope.inputs and any(traits.has(view, Trait.TAKES_STRIDES) for view in location.views):
+        given = [each.layout for each in scope.inputs.values() if each.allocation == location.allocation]
+        if overlap.within(location.placement(scope, scope.layout(target)).layout, given) is Answer.NO:
+            return "torch drops what is written outside an input. Pass in the whole tensor."
+    return None
+
+
+def _fault_of_op(aliases: AliasGraph, node: Node, op: OpOverload | None, target: Node) -> str | None:
+    if op is None:
+        twice = _written_by_kernel(node).count(target) > 1
+        return "torch gives the kernel two copies of that tensor, and keeps one. Pass a clone." if twice else None
+    layout, spec = aliases.scope.layout(target), effects.signature(op)
+    in_order = layout.is_contiguous or (traits.has(op, Trait.SAMPLES_IN_MEMORY_ORDER) and layout.dense.is_contiguous)
+    if spec.random and not in_order:
         return "torch gives a tensor with these strides other random numbers. Fill a contiguous one."
-    operands = {each: own for each in node.all_input_nodes if (own := _layout(aliases, each))}
-    accumulates = op and effects.signature(op).outs and "dtype" in effects.signature(op).names
-    if accumulates and any(own.dtype != layout.dtype for own in operands.values()):
+    operands = filter(None, (_layout(aliases, each) for each in node.all_input_nodes))
+    if spec.outs and "dtype" in spec.names and any(each.dtype != layout.dtype for each in operands):
         return "torch computes it in the dtype of the operand, not of `out`. Cast the operand first."
-    written = aliases.written(node)
-    if _written_by_kernel(node).count(target) > 1:
-        return "torch gives the kernel two copies of that tensor, and keeps one. Pass a clone."
+    return None
+
+
+def _fault_of_operands(aliases: AliasGraph, node: Node, op: OpOverload | None, target: Node) -> str | None:
+    layout, allocation = aliases.scope.layout(target), aliases.locate(target).allocation
     in_a_list = any(isinstance(each, list | tuple) and target in each for each in node.args[:1])
     if in_a_list and leaves(node.args, Node).count(target) > 1:
         return _OVERLAP
-    for other, own in operands.items():
-        shares = other is not target and aliases.locate(other).allocation == location.allocation
-        if (
-            shares
-            and overlap.may_overlap(layout, own)
-            and (in_a_list or other in written or not op or not layout.same_elements(own))
-        ):
-            return _OVERLAP
+    for other in node.all_input_nodes:
+        if other is not target and (own := _layout(aliases, other)) and aliases.locate(other).allocation == allocation:
+            harmless = op and not in_a_list and other not in aliases.written(node) and layout.same_elements(own)
+            if not harmless and overlap.may_overlap(layout, own):
+                return _OVERLAP
     return None
 
 

@@ -89,6 +89,9 @@ class Scope:
             info = self._infos[node] = self._describe(node)
             return info
 
+    def forget_values(self) -> None:
+        self._infos.clear()
+
     def layout(self, node: Node) -> Layout:
         """For a node that is known to be a tensor."""
         info = self.info(node)

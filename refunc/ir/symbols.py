@@ -77,6 +77,11 @@ class Symbols:
     def _compute(self, expr: sympy.Basic) -> Number:
         if expr.is_Symbol:
             return self._solve(expr)
+        if isinstance(expr, sympy.Piecewise):
+            *cases, (last, _) = ([self.build(part) for part in case.args] for case in expr.args)
+            return functools.reduce(
+                lambda rest, case: self._apply(torch.sym_ite, case[1], case[0], rest), cases[::-1], last
+            )
         if not expr.free_symbols <= self._sources.keys() and (found := _torch.as_quotient(expr, self._sources)):
             return self._apply(operator.floordiv, *map(self.build, found))
         result = _torch.interpret(_Handlers(self._apply), expr, [self.build(arg) for arg in expr.args])

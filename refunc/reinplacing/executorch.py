@@ -34,6 +34,7 @@ from refunc.reinplacing.runtime import Runtime, Values
 from refunc.reinplacing.updates import Call
 
 aten = torch.ops.aten
+_ALONG_ONE_DIM = (aten.index_copy_.default, aten.index_fill_.int_Scalar, aten.index_fill_.int_Tensor)
 _VIEW_COPIES = {
     aten.select_copy.int: aten.select.int,
     aten.slice_copy.Tensor: aten.slice.Tensor,
@@ -80,13 +81,14 @@ class Portable(Runtime):
         return scope.cache[Portable]
 
     def lack(self, scope: Scope, call: Call, places: Mapping[View, Place]) -> str | None:
-        if call.op not in (aten.copy_.default, aten.index_put_.default, aten.index_copy_.default):
+        if call.op not in (aten.copy_.default, aten.index_put_.default, *_ALONG_ONE_DIM):
             return f"the runtime lacks {call.op}"
         place = places[call.named["self"]]
         box, view = _box_of(place), place.layout
         if box is None or view is None:
             return "the runtime can write only to ranges of contiguous state"
-        if scope.layout(_source_of(call)).dtype != view.dtype:
+        source = scope.infos(_source_of(call))
+        if isinstance(source, Layout) and source.dtype != view.dtype:
             return "the runtime's writes do not convert dtypes"
         if lack := super().lack(scope, call, places):
             return lack
@@ -146,7 +148,12 @@ class Portable(Runtime):
             dim = _dim_of_state(box, view, indexed.dim) or 0
             index = self._from_start(draft, values(indexed.positions), lengths[dim])
             size[indexed.dim] = lengths[dim] = index.layout.size[0]
-        source = self._reshaped(draft, self._broadcast(draft, values(_source_of(call)), size), lengths)
+        source = _torch.map_nodes(_source_of(call), values)
+        if not (isinstance(source, Value) and source.is_tensor):
+            source = draft.call(
+                self._spelled(aten.full.default), (size, source), {"dtype": view.dtype}, view.fresh(size)
+            )
+        source = self._reshaped(draft, self._broadcast(draft, source, size), lengths)
         if not indexed and not partial:
             return self._write(draft, aten.copy_.default, state, source)
         if not indexed:
@@ -210,13 +217,15 @@ def _as_view(scope: Scope, node: Node) -> Sharing | None:
     return Sharing({None: View(node.all_input_nodes[0], tuple(leaves(steps, Step)))})
 
 
-def _source_of(call: Call) -> Node:
-    return next(call.named[name] for name in ("src", "values", "source") if name in call.named)
+def _source_of(call: Call) -> Node | complex:
+    return next(call.named[name] for name in ("src", "values", "source", "value") if name in call.named)
 
 
 def _indexed(scope: Scope, call: Call) -> _Indexed | None:
-    if call.op is aten.index_copy_.default:
-        given = [_Indexed(call.named["dim"] % max(1, scope.layout(_source_of(call)).rank), call.named["index"])]
+    if call.op in _ALONG_ONE_DIM:
+        given = [
+            _Indexed(call.named["dim"] % max(1, scope.layout(call.named["self"].source).rank), call.named["index"])
+        ]
     else:
         given = [_Indexed(dim, each) for dim, each in enumerate(call.named.get("indices", ())) if each is not None]
     if len(given) != 1:

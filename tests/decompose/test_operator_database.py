@@ -40,14 +40,18 @@ def programs(info, dynamic):
 
         try:
             expected, program = run(model, (args,)), export()
+            assert_right(export(), (args,), expected)  # The graph given is all that refunc sees.
         except Exception:
             continue
         yield program, export, (args,), expected
 
 
-def assert_right(program, args, expected):
-    actual = run(program.module(), args)
+def assert_close(actual, expected):
     torch.testing.assert_close(*map(pytree.tree_leaves, (actual, expected)), rtol=1e-3, atol=1e-4, equal_nan=True)
+
+
+def assert_right(program, args, expected):
+    assert_close(run(program.module(), args), expected)
 
 
 def outside_core(program):
@@ -72,11 +76,12 @@ def test_lowering_equals_eager_within_the_ops_of_torch(info, dynamic):
         warnings.simplefilter("ignore")
         for program, export, args, expected in programs(info, dynamic):
             try:
-                assert_right(result := refunc.run_decompositions(program), args, expected)
+                actual = run((result := refunc.run_decompositions(program)).module(), args)
             except Exception:
                 if by_torch(export, args, expected) is None:
                     continue
                 raise
+            assert_close(actual, expected)  # Whatever torch does.
             judged += 1
             assert_no_writes(result)
             if outside_core(result) and (stock := by_torch(export, args, expected)):

@@ -121,7 +121,7 @@ ROUTES = {
 CASES = [(name, route, writes) for name in EXAMPLES for route in ROUTES for writes in (False, True)]
 
 
-def assert_equals_eager(name, writes, lower):
+def beside_eager(name, writes, lower):
     def build():
         torch.compiler.reset()
         torch.manual_seed(0)
@@ -136,17 +136,22 @@ def assert_equals_eager(name, writes, lower):
     eager = build()
     expected = results(eager, eager)
     model = build()
-    torch.testing.assert_close(results(model, lower(model)), expected, equal_nan=True, rtol=1e-4, atol=1e-4)
+    return results(model, lower(model)), expected
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, equal_nan=True, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(("name", "route", "writes"), [c for c in CASES if zlib.crc32(repr(c).encode()) % SHARE == 0])
 def test_example(name, route, writes):
     ours, torchs = ROUTES[route]
     try:
-        assert_equals_eager(name, writes, ours)
+        results = beside_eager(name, writes, ours)
     except Exception:
         try:
-            assert_equals_eager(name, writes, torchs)
+            assert_close(*beside_eager(name, writes, torchs))
         except Exception as error:
             pytest.skip(f"torch's own call fails too: {type(error).__name__}")
         raise
+    assert_close(*results)  # Whatever torch does.
