@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -44,6 +44,26 @@ def function_modes_on() -> contextlib.AbstractContextManager[object]:
     return torch._C._EnableTorchFunction()  # type: ignore[attr-defined]
 
 
+@contextlib.contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """For use inside `__torch_dispatch__`: new tensors are ordinary ones, and autograd still sees no call."""
+    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    with torch.inference_mode(False), torch.no_grad(), torch._C._ForceDispatchKeyGuard(*keys):
+        yield
+
+
+@contextlib.contextmanager
+def assignments_hidden_from_export() -> Iterator[None]:
+    """torch.export follows each assignment to a buffer, and takes only the tensors of its own trace."""
+    hooks = torch.nn.modules.module._global_buffer_registration_hooks
+    theirs = [key for key, hook in hooks.items() if getattr(hook, "__name__", "") == "_map_assigned_buffer_to_proxy"]
+    hidden = {key: hooks.pop(key) for key in theirs}
+    try:
+        yield
+    finally:
+        hooks.update(hidden)
+
+
 def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., object]]:
     return list((tensor._backward_hooks or {}).values())
 
@@ -65,6 +85,14 @@ def backward_number() -> int | None:
     """The number of the node of autograd whose backward is running."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def is_recomputing() -> bool:
+    """For a backward pass that runs an op of the forward pass: whether a checkpoint does so, and not the user."""
+    node = torch._C._current_autograd_node()
+    return (
+        not isinstance(node, torch.autograd.function.BackwardCFunction) or node.name() == "CheckpointFunctionBackward"
+    )
 
 
 def preserved_meta() -> dict[str, object] | None:

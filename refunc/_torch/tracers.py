@@ -36,7 +36,7 @@ class AotLimit(enum.Enum):
     UNUSED_PARAMETER = ("did not receive a gradient",)
     OUTPUT_WITH_GRADIENT = ("that was not the scalar loss",)
     NO_TUPLE = ("Graph output must be a",)
-    NEEDS_SYMBOLS = ("DataDependentOutputException", "DynamicOutputShapeException")
+    NEEDS_SYMBOLS = ("DataDependentOutputException", "DynamicOutputShapeException", "ignore_fresh_unbacked_symbols")
     BRANCH_ON_DATA = ("GuardOnDataDependentSymNode",)
     NO_FAKE_KERNEL = ("UnsupportedOperatorException", "no fake impl", "no Meta kernel")
     NEEDS_DATA = ("Cannot access data pointer", "is not supported for tensor subclasses", "not allocated yet")

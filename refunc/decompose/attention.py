@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
+from refunc.decompose.policy import Policy
 from refunc.decompose.table import Entry, Operator, is_stock
 from refunc.ir.sizes import Int, same
 
@@ -62,6 +65,15 @@ def fit_for_training(table: dict[Operator, Entry]) -> dict[Operator, Entry]:
         return table
     backward: dict[Operator, Entry] = {_BACKWARD: _backward} if is_stock(_FORWARD, table[_FORWARD]) else {}
     return {**table, _FORWARD: _with_logsumexp(table[_FORWARD]), **backward}
+
+
+def fit_for_graph(policy: Policy, module: GraphModule) -> Policy:
+    """The policy, with such entries if the graph holds the backward kernel."""
+    if not (policy.decomposes and module.graph.find_nodes(op="call_function", target=_BACKWARD)):
+        return policy
+    ways = policy.fallback(_FORWARD) if policy.fallback else ()
+    defaults: dict[Operator, Entry] = {_FORWARD: ways[0]} if ways else {}
+    return dataclasses.replace(policy, table=fit_for_training(defaults | dict(policy.table)))
 
 
 def _with_logsumexp(entry: Entry) -> Entry:

@@ -6,6 +6,7 @@ refunc has removed, and a table whose entries are functional.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 
 import torch
@@ -15,15 +16,19 @@ from refunc import _torch
 from refunc.calls import public
 from refunc.decompose.policy import Composites, Policy
 from refunc.decompose.table import Table
-from refunc.errors import FakeRunError, InputError, RefuncError, Unsupported, check_torch_version
+from refunc.driver import examples
+from refunc.driver.run import is_plainly_functional, run_stage
+from refunc.errors import FakeRunError, InputError, RefuncError, Unsupported, UnsupportedWriteError, check_torch_version
 from refunc.frontends import aot_errors, declined, handover, trace, tracer_tables
 from refunc.frontends.aot_graph import AotGraph, Request
 from refunc.frontends.capture import Prepared, Runner
 from refunc.frontends.early_entries import EarlyEntries
 from refunc.frontends.module_state import StateChanges
 from refunc.ir.layout import layout_of
+from refunc.ir.modes import Mode
 from refunc.ir.modules import recompile_all
 from refunc.ir.nested import leaves
+from refunc.ops import propagate
 
 _Result = tuple[GraphModule, "_torch.GraphSignature"]
 
@@ -91,12 +96,13 @@ def _by_torch(changes: StateChanges, request: Request, table: Table | None, *, p
     mod, joint, dynamic = changes.mod, request.loss is not None, request.dynamic
     early = tracer_tables.missed_by_tracers(table, pre_dispatch=pre_dispatch)
     policy = Policy(early, Composites.KEPT if pre_dispatch else Composites.SEARCHED)
-    is_fake = _torch.active_fake_mode(_torch.pytree.tree_leaves((request.args, request.kwargs))) is not None
-    if dynamic is None and isinstance(mod, GraphModule) and not is_fake:
-        dynamic = _is_dynamic(mod)
     with changes.undone(), aot_errors.failures_explained():
+        prepared = _without_writes(mod, request, policy) if pre_dispatch and isinstance(mod, GraphModule) else None
+        if prepared is None and dynamic is None and isinstance(mod, GraphModule):
+            is_fake = _torch.active_fake_mode(_torch.pytree.tree_leaves((request.args, request.kwargs))) is not None
+            dynamic = None if is_fake else _is_dynamic(mod)
         graph, signature = _torch.stock_aot_export_module()(
-            Prepared(Runner(changes, policy, pre_dispatch=pre_dispatch, joint=joint)),
+            Prepared(Runner(changes, policy, pre_dispatch=pre_dispatch, joint=joint)) if prepared is None else prepared,
             request.args,
             decompositions=None if table is None else tracer_tables.for_stock_tracer(table, training=joint),
             trace_joint=joint,
@@ -108,6 +114,21 @@ def _by_torch(changes: StateChanges, request: Request, table: Table | None, *, p
     if declined.restore(graph):
         recompile_all(graph)
     return graph, signature
+
+
+def _without_writes(module: GraphModule, request: Request, policy: Policy) -> GraphModule | None:
+    """None unless the graph's fake values describe this call, so that it need not be captured again."""
+    if request.kwargs or propagate.lacks_values(module) or (request.dynamic and not _is_dynamic(module)):
+        return None
+    try:
+        examples.check_fit(examples.bind_inputs(module, request.args))
+    except InputError:
+        return None
+    if not policy.table and is_plainly_functional(module):
+        return module
+    with contextlib.suppress(UnsupportedWriteError):  # It comes again later, unless torch can take over.
+        return run_stage(module, request.args, policy, mode=Mode(grad=torch.is_grad_enabled())).graph
+    return None
 
 
 def _is_dynamic(module: GraphModule) -> bool:

@@ -75,7 +75,11 @@ class StateChanges:
         new, misfits = {}, []
         for path, tensor in old.items():
             value = held.get(path)
-            if value is tensor or (_torch.holds_plain_data(tensor) and id(tensor) not in read):
+            if (
+                value is tensor
+                or value is self._traced(tensor)
+                or (_torch.holds_plain_data(tensor) and id(tensor) not in read)
+            ):
                 continue
             if value is not None and value.dtype == tensor.dtype and same_shape(value.shape, tensor.shape):
                 new[path] = value

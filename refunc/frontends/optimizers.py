@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from refunc.decompose.attention import widened
 from refunc.errors import InputError
 from refunc.frontends.trace import ModelWatch
 
@@ -61,12 +64,20 @@ class StepWatch(ModelWatch):
                 return first.double().reshape(())
             if function is torch.Tensor.__rpow__ and first.dim() == 0:  # In float32, 1 - 0.999**step has 4 digits.
                 return super().run(function, (first.double(), second), kwargs)
-        keyword = _FACTORS.get(function, "")
-        factor = kwargs.get(keyword)
-        if isinstance(factor, torch.Tensor) and isinstance(second, torch.Tensor) and second.is_floating_point():
-            scaled = second * factor.to(torch.promote_types(second.dtype, torch.float32))
-            args, kwargs = (first, scaled, *args[2:]), {key: kwargs[key] for key in kwargs if key != keyword}
+        factor = kwargs.get(keyword := _FACTORS.get(function, ""))
+        if isinstance(factor, torch.Tensor) and isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+            rest = {key: each for key, each in kwargs.items() if key != keyword}
+            return _with_factor(functools.partial(function, **rest), factor, first, second, *args[2:])
         return super().run(function, args, kwargs)
+
+
+def _with_factor(
+    function: Callable[..., Any], factor: torch.Tensor, first: torch.Tensor, second: torch.Tensor, *rest: object
+) -> torch.Tensor:
+    """As in the kernel, half precision is rounded only at the end."""
+    wide = widened(second)
+    result = function(first, wide * (factor.to(wide.dtype) if wide.is_floating_point() else factor), *rest)
+    return result if result is first or wide is second else result.to(torch.result_type(first, second))
 
 
 def make_traceable(optimizer: Optimizer) -> list[tuple[torch.Tensor, torch.Tensor]]:

@@ -68,7 +68,7 @@ class StepGraph:
         self.changes.borrowed = step.outer.borrowed
         tracer = Tracer(mod, self._watch, self.fakes, step.early, differentiates=True)
         try:
-            with self.changes.undone(), torch.enable_grad():
+            with self.changes.undone(), torch.enable_grad(), _torch.assignments_hidden_from_export():
                 self.module = tracer.graph(lambda: self._run(call, more), list(self._own.values()))
         except FakeRunError as error:
             raise aot_errors.explained(error.__cause__ or error, "the training step") from error.__cause__

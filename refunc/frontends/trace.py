@@ -42,6 +42,10 @@ _LITERALS = (
 
 class ModelWatch(Watch):
     def run(self, function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        if function is torch.lstm and torch.is_grad_enabled():
+            # oneDNN's kernel gives what its backward needs only in grad mode, where no joint graph is run.
+            with _torch.entry_setting(exporting=False):
+                return super().run(function, args, kwargs)
         return args[0] if is_inactive_dropout(function, args, kwargs) else super().run(function, args, kwargs)
 
 
@@ -119,6 +123,9 @@ class _ModelRecorder(Recorder):
         self.redraws = Redraws()
 
     def call(self, handling: Handling, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        if torch.is_inference_mode_enabled():  # There a new fake tensor could not become a view of an older one.
+            with _torch.outside_inference_mode():
+                return self.call(handling, args, kwargs)
         self.draft.origin = cast(Node, self.provenance.origin(self.watch.call))
         op = handling.op
         if not (handling.may_matter and self.differentiates and is_random_call(op, args, kwargs)):
@@ -126,10 +133,10 @@ class _ModelRecorder(Recorder):
         seed = self.redraws.next_seed()
         if self.redraws.is_repeat(seed):
             with self:
-                return self.redraws.repeated(seed, op, args)
+                return self.redraws.repeated(seed, op, record.Call(args, kwargs))
         result = super().call(handling, args, kwargs)
         with self:
-            self.redraws.keep(seed, op, args, result)
+            self.redraws.keep(seed, op, record.Call(args, kwargs), result)
         return result
 
     def skips_detach(self, value: Value) -> bool:

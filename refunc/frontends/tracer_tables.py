@@ -33,7 +33,7 @@ def functional_decompositions(table: Table) -> dict[Operator, Entry]:
     gets the strides of the op's, and the outcome is replayed. Equal calls are recorded once.
     """
     entries = originals(table)
-    recorder = _Recordings(entries)
+    recorder = _Recordings(attention.fit_for_training(entries))
     # An entry for an op that writes is meant to write. Tracers that functionalize do so after it, or never call it.
     return {
         op: entry

@@ -80,7 +80,7 @@ def test_signature_and_meta_are_those_of_torch(joint, natively):
         *stock.buffers_to_mutate.values(),
         stock.out_spec,
     ]
-    assert sorted(ops(ours)) == sorted(name for name in ops(theirs) if name != "detach")
+    assert sorted(ops(ours)) == sorted(name for name in ops(theirs) if name not in ("detach", "alias"))
     if not joint:
         for op in (aten.addmm.default, aten.native_dropout.default, aten.sum.default):
             pairs = zip(*(each.graph.find_nodes(op="call_function", target=op) for each in (ours, theirs)))
@@ -138,7 +138,11 @@ def branches(self, x):
 
 
 def noisy(x):
-    return F.dropout1d(F.dropout(x, 0.2).add_(torch.rand(3)).square(), 0.3) * torch.randn_like(x)
+    return (
+        F.dropout1d(F.dropout(x, 0.2).add_(torch.rand(3)).square(), 0.3)
+        * F.rrelu(x, training=True)
+        * x.sigmoid().bernoulli()
+    )
 
 
 def penalty(self, x):
@@ -146,7 +150,14 @@ def penalty(self, x):
     return (slope.square().sum(),)
 
 
+def partly_in_inference_mode(self, x):
+    with torch.inference_mode():
+        rows = x[1] + x[2]
+    return ((rows.clone() * self.a).sum(),)
+
+
 PROGRAMS = {
+    "inference mode": partly_in_inference_mode,
     "one gradient for two": lambda self, x: (((self.a + self.b) * x).sum(),),
     "a write in a view": in_a_view,
     "a reshaped detach": reshaped_detach,
@@ -163,6 +174,10 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_joint_graph_equals_eager(name, natively):
     check(weights(PROGRAMS[name]), torch.randn(4, 3), **JOINT)
+
+
+def test_a_recurrent_layer(natively):
+    check(module(lambda self, x: (self.layer(x)[0].sum(),), layer=nn.LSTM(3, 2)), torch.randn(2, 1, 3), **JOINT)
 
 
 def test_shared_weights_and_modules(natively):
@@ -202,6 +217,10 @@ def test_attention_has_right_gradients_under_the_core_table(options, natively):
 def test_attention_has_right_gradients_under_every_entry_point(table):
     model, *args = attending(is_causal=True)
     assert FLASH not in {node.target for node in calls(check(model, *args, decompositions=table, **JOINT)[0])}
+    stock, _ = stock_aot_export_module(model, args, decompositions=refunc.functional_decompositions(table), **JOINT)
+    torch.testing.assert_close(
+        stock(model.a, model.b, *args)[1:], torch.autograd.grad(model(*args), (model.a, model.b))
+    )
     torch.compiler.reset()
     fast = torch.compile(model, backend=refunc.backend(lambda graph, _: graph, decompositions=table), fullgraph=True)
     torch.testing.assert_close(*(torch.autograd.grad(each(*args), (model.a, model.b)) for each in (fast, model)))
@@ -212,10 +231,20 @@ def unfaked(x: torch.Tensor) -> torch.Tensor:
     return x + 1
 
 
+class Rewinds(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.state = torch.get_rng_state()
+        return x.sigmoid().bernoulli()
+
+    @staticmethod
+    def backward(ctx, grad):
+        torch.set_rng_state(ctx.state)
+        return grad.sigmoid().bernoulli()
+
+
 FAILURES = {
-    "out of the checkpoint": lambda self, x: (
-        checkpoint(lambda y: y * y.sigmoid().bernoulli(), self.a, use_reentrant=False).sum(),
-    ),
+    "Save its result": lambda self, x: (Rewinds.apply(self.a).sum(),),
     "mean": lambda self, x: (x * self.a,),
     "not detached": lambda self, x: (x.sum(),),
     "dynamic_shapes=True": lambda self, x: (self.a[x > 0].sum(),),

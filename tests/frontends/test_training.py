@@ -191,6 +191,28 @@ def test_attention_trains_in_core_ops_and_in_place():
     assert not refunc.reinplace(program).graph_signature.parameters_to_mutate
 
 
+def test_a_recurrent_layer_which_caches_its_weights():
+    check(lambda: step_of(optim.SGD, model=lambda: module(lambda self, x: self.cell(x)[0], cell=nn.LSTM(4, 4))))
+
+
+def test_two_optimizers_half_precision_and_an_assigned_buffer():
+    def forward(self, x, y):
+        self.critic.zero_grad()
+        self.judge(self.model(x).detach().bfloat16()).mean().backward()
+        self.critic.step()
+        self.average = 0.9 * self.average + usual(self, x, y)
+        return {"average": self.average}
+
+    def make():
+        step = step_of(OPTIMIZERS["SGD, Nesterov"], forward)
+        step.judge, step.average = nn.Linear(4, 1, dtype=torch.bfloat16), nn.Buffer(torch.tensor(0.0))
+        step.critic = optim.Adam(step.judge.parameters(), 0.1)
+        return step
+
+    signature = check(make, then=refunc.reinplace).graph_signature
+    assert not any("critic" in name for name in signature.buffers_to_mutate.values())
+
+
 def test_an_optimizer_that_the_module_does_not_hold():
     def make():
         optimizer = (step := step_of(OPTIMIZERS["RMSprop"])).optimizer
