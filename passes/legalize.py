@@ -19,6 +19,7 @@ from refunc.decompose.policy import Composites, Policy
 from refunc.decompose.table import Table, read_table
 from refunc.driver.run import is_plainly_functional, run_stage
 from refunc.driver.workspace import module_of, working
+from refunc.ir.commit import REASON
 from refunc.ir.layout import Layout, described
 from refunc.ir.nested import leaves
 from refunc.legalize.identities import lossy_identities
@@ -68,6 +69,10 @@ class Legalize(GraphPass):
 
         stage = run_stage(graph, None, dataclasses.replace(self.policy, router=kept_search))
         result, left = stage.graph, self.illegal_nodes(stage.graph)
+        if any(REASON in node.meta and DECOMPOSED_FROM not in node.meta for node in left):
+            # An entry gave back its argument, and the copy that keeps the two apart came too late to be lowered.
+            result = run_stage(result, None, self.policy, trusted=True).graph
+            left = self.illegal_nodes(result)
         if left and all(_torch.aten_op(node.target) in self.policy.tolerated for node in left):
             result = self._without_copies(result)
             left = self.illegal_nodes(result)

@@ -148,6 +148,8 @@ class Builder:
                     value.node.meta[DECOMPOSED_FROM] = tuple(_origin(each, self.entries(each)[0]) for each in chain)
             finish = Finish.EXPANDED if writes else Finish.FUNCTIONAL if like is None else Finish.LAID_OUT
             self._finish(fragment.scope, finish)
+            if self._router is not None and not writes and len(self._cache.active) == 1:
+                self._router.tidy(fragment.scope.renewed())
         except (DecompositionError, TorchVersionError):
             raise
         except (Unsupported, RefuncError) as reason:

@@ -46,7 +46,9 @@ def every_way(op: OpOverload) -> list[Entry]:
     """All that is known of how to lower an op, best first."""
     if effects.signature(op).written:
         return []
-    ways = (_OWN.get(op), _torch.default_entry(op), _torch.composite_entry(op), _torch.registered_entry(op))
+    # No tracer calls what is registered for a composite op, and some, such as `nll_loss`, take other arguments.
+    registered = None if _torch.is_composite(op) else _torch.registered_entry(op)
+    ways = (_OWN.get(op), _torch.default_entry(op), _torch.composite_entry(op), registered)
     return list(dict.fromkeys(filter(None, ways)))
 
 

@@ -46,6 +46,9 @@ class Router(Protocol):
     def entries(self, fakes: Fakes, request: Request) -> Iterable[Entry]:
         """The entries to try for a call that writes nothing, best first."""
 
+    def tidy(self, scope: Scope) -> None:
+        """Edit a finished fragment, before it is copied to each of its calls."""
+
 
 def _key(op: Operator, call: Call) -> Hashable:
     if not isinstance(op, OpOverload):

@@ -45,8 +45,8 @@ _WITH_TENSORS = {"Scalar": "Tensor", "Scalar_mode": "Tensor_mode", "Tensor_Scala
 Named = dict[str, object]
 
 
-def respellings(op: OpOverload) -> list[Entry]:
-    """Entries that call the op, or another overload of it, on other operands."""
+def promotions(op: OpOverload) -> list[Entry]:
+    """Entries that spell out what the call does to its operands, and then call the op or another overload of it."""
     if op.namespace != "aten" or effects.is_random(op):
         return []
     packet, found = op.overloadpacket, list[Callable[[OpOverload, Named], object]]()
@@ -56,13 +56,20 @@ def respellings(op: OpOverload) -> list[Entry]:
         found += [_other_overload] * (packet in _ARITHMETIC) + [_numbers_as_tensors]
     if packet in _PROMOTING | _COMPARISONS | _LOGICAL and torch.Tag.pointwise in op.tags:
         found.append(_broadcast)
-    if packet is not aten._to_copy and (packet in _MOVING | _WRAPPING or _takes_any_float(op)):
-        found += [_in_float32, _in_int32, _in_int64]
     return [_as_entry(op, each) for each in found]
 
 
+def widenings(op: OpOverload) -> list[Entry]:
+    """Entries that call the op in a wider dtype, where that gives the same."""
+    applies = op.overloadpacket in _MOVING | _WRAPPING or _takes_any_float(op)
+    if not applies or op.overloadpacket is aten._to_copy or effects.is_random(op):
+        return []
+    return [_as_entry(op, each) for each in (_in_float32, _in_int32, _in_int64)]
+
+
 def _takes_any_float(op: OpOverload) -> bool:
-    return torch.Tag.core in op.tags and op.overloadpacket not in (aten.as_strided, aten.empty_strided)
+    """`grid_sampler_2d` rounds its coordinates, which shows."""
+    return torch.Tag.core in op.tags and op.overloadpacket not in _packets("as_strided empty_strided grid_sampler_2d")
 
 
 def _as_entry(op: OpOverload, function: Callable[[OpOverload, Named], object]) -> Entry:
@@ -140,8 +147,7 @@ def _other_overload(op: OpOverload, named: Named) -> object:
 def _numbers_as_tensors(op: OpOverload, named: Named) -> object:
     names = effects.signature(op).names[:2]
     numbers = [named[name] for name in names if not isinstance(named[name], Tensor)]
-    # The kernel takes a root for this exponent, and that has another value at -inf.
-    if not numbers or (op is aten.pow.Tensor_Scalar and isinstance(numbers[0], float) and abs(numbers[0]) == 0.5):
+    if not numbers or _is_root(op, named):
         return NotImplemented
     result, other = _called(op, named), _with_tensors(op)
     dtype = _computed_in(op, named, result)
@@ -171,13 +177,24 @@ def _scalars(op: OpOverload, named: Named) -> list[object]:
     return [named[name] for name in valued if isinstance(named.get(name), _NUMBERS)]
 
 
+def _rounds_on_the_way(op: OpOverload, named: Named) -> bool:
+    """A comparison rounds its number and a division its quotient, and either may change the result by a whole step."""
+    compares = op.overloadpacket in _COMPARISONS and bool(_scalars(op, named))
+    return compares or bool(named.get("rounding_mode")) or _is_root(op, named)
+
+
+def _is_root(op: OpOverload, named: Named) -> bool:
+    """Some kernels take a root for this exponent, and that has another value at -inf."""
+    return op is aten.pow.Tensor_Scalar and isinstance(named["exponent"], float) and abs(named["exponent"]) == 0.5
+
+
 def _holds(wide: torch.dtype, narrow: torch.dtype, op: OpOverload, named: Named) -> bool:
     """Whether the call gives the same in the wider dtype."""
     packet, numbers = op.overloadpacket, _scalars(op, named)
-    if narrow.is_floating_point or narrow.is_complex:  # A comparison first rounds its number.
-        return narrow in HALVES and wide is torch.float32 and not (numbers and packet in _COMPARISONS)
+    if narrow.is_floating_point or narrow.is_complex:
+        return narrow in HALVES and wide is torch.float32 and not _rounds_on_the_way(op, named)
     in_range = all(isinstance(n, int) and (n in (0, 1) if narrow is torch.bool else fits(n, narrow)) for n in numbers)
-    if not in_range or narrow.itemsize >= wide.itemsize:
+    if not in_range or isinstance(named.get("alpha"), bool) or narrow.itemsize >= wide.itemsize:
         return False
     if wide.is_floating_point:
         return packet in _MOVING or (narrow is torch.bool and packet in (aten.add, aten.mul, aten.index_put))

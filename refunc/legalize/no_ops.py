@@ -72,7 +72,6 @@ def _scales_by_one(named: Named, result: Layout) -> bool:
 _KEEPS_VALUES: dict[OpOverload, Callable[[Named, Layout], bool]] = {
     **dict.fromkeys(
         [
-            *_RESHAPES,
             *_ops("clone contiguous alias alias_copy detach detach_copy lift_fresh_copy _to_copy to type_as"),
             *_ops("expand expand_as expand_copy broadcast_to repeat slice slice_copy narrow"),
         ],
@@ -85,9 +84,15 @@ _KEEPS_VALUES: dict[OpOverload, Callable[[Named, Layout], bool]] = {
     aten.flip.default: lambda named, result: all(same(result.size[dim], 1) for dim in named["dims"] if result.rank),
     aten.dropout.default: lambda named, result: named["train"] is False or _is(named["p"], 0),
 }
+# Those that this module has anything to say about.
+OPS = frozenset(
+    [*_RESHAPES, *_KEEPS_VALUES, *_PERMUTES, aten.cat.default, aten.copy.default, aten.slice_scatter.default]
+)
 
 
 def _candidate(node: Node, op: OpOverload, result: Layout, layout: Layouts) -> object:
+    if op in _RESHAPES:
+        return node.args[0]
     if op in _KEEPS_VALUES:
         return node.args[0] if _KEEPS_VALUES[op](named_arguments(node, op), result) else None
     if op in _PERMUTES:

@@ -33,13 +33,14 @@ from refunc.ir.scope import Scope
 from refunc.ir.sizes import SYMBOLIC
 from refunc.legalize import casts
 from refunc.legalize.identities import IDENTITIES, Identity
+from refunc.legalize.simplify import join_views
 from refunc.ops import effects, record, subgraphs
 
 # A view costs 1, and any other call this much and 1 for each element that it gives.
 _LAUNCH = 8
 # Each outweighs any amount of work, and all of those before it.
-_LEFT_IN, _NARROWS_SIZES, _LOSES_PRECISION = 1 << 64, 1 << 96, 1 << 128
-_SLACK = 4  # A way that adds no more than a few views to the op's own cost ends the search.
+_SECOND_CHOICE, _LEFT_IN, _NARROWS_SIZES, _LOSES_PRECISION = (1 << bits for bits in (64, 96, 128, 160))
+_SLACK = 4  # A way that costs no more than this many times the op itself is good enough.
 _MOST_REPEATS, _MOST_FAILURES = 3, 2
 
 
@@ -47,7 +48,11 @@ _MOST_REPEATS, _MOST_FAILURES = 3, 2
 def entries_for(op: OpOverload, for_runtime: bool) -> list[Entry]:
     """All that is known of how to lower an op. Among equally cheap ways the first wins."""
     identities = [each for each in IDENTITIES.get(op, ()) if for_runtime or not each.values_only]
-    return [] if effects.signature(op).written else [*identities, *defaults.every_way(op), *casts.respellings(op)]
+    return (
+        []
+        if effects.signature(op).written
+        else [*casts.promotions(op), *identities, *defaults.every_way(op), *casts.widenings(op)]
+    )
 
 
 @dataclass(eq=False)
@@ -57,6 +62,7 @@ class Goal:
     target: object
     request: Request | None  # None where no table could hold the target.
     path: tuple[object, ...]  # The targets by which it was first reached.
+    has_a_lead: bool = False  # Whether a way that leaves its op behind has been recorded.
     solved: bool = False
     way: Way | None = None  # Once it is solved: the way down, if there is one.
     cost: int = 0
@@ -103,6 +109,10 @@ class Search:
         if goal.way is None or goal.way.entry is not None:
             yield from [goal.way.entry] if goal.way and goal.way.entry else ()
             yield from defaults.every_way(op)
+
+    def tidy(self, scope: Scope) -> None:
+        assert self._policy.legal is not None
+        join_views(scope, self._policy.legal)
 
     def _solved(self, fakes: Fakes, request: Request) -> Goal:
         if self._fakes is None:  # What it caches of symbolic calls would hide their guards from the builder.
@@ -156,39 +166,48 @@ class Search:
         return len(goal.path) > 2 and not outcomes[True] and outcomes[False] >= _MOST_FAILURES
 
     def _ways(self, goal: Goal, request: Request) -> Iterator[Way]:
-        own = _cost(request.op, request.result) + _SLACK
+        own = _cost(request.op, request.result)
         entries = [self._policy.table[request.op]] if request.op in self._policy.table else []
         entries += entries_for(request.op, self._policy.for_runtime) if isinstance(request.op, OpOverload) else ()
         for entry in entries:
-            yield Way(goal, entry, own + _penalty(entry))
+            yield Way(goal, entry, own + _penalty(request.op, entry))
         if request.op in self._policy.tolerated:
             yield Way(goal, None, _LEFT_IN, recorded=True)
 
     def _record(self, way: Way) -> None:
-        assert way.entry is not None and way.goal.request is not None and self._policy.legal is not None
+        assert way.entry is not None and way.goal.request is not None
         self.recordings += 1
         fragment, narrows = self._fragment(way.goal.request, way.entry)
         if fragment is None:
             self.graph.remove_node(way)
             self._unsolved.remove_node(way)
             return
-        way.recorded, way.cost = True, _penalty(way.entry) + narrows * _NARROWS_SIZES
-        needs: dict[Goal, int] = {}
+        way.recorded, way.cost = True, _penalty(way.goal.target, way.entry) + narrows * _NARROWS_SIZES
+        needs = self._needs(way, fragment)
+        self.graph.add_weighted_edges_from((way, goal, count) for goal, count in needs.items())
+        if any(goal.solved and goal.way is None for goal in needs):
+            self._unsolved.remove_node(way)
+            return
+        self._unsolved.add_weighted_edges_from((way, goal, count) for goal, count in needs.items())
+        if not (way.goal.has_a_lead or any(_packet(goal) is _packet(way.goal) for goal in needs)):
+            way.goal.has_a_lead, own = True, _cost(way.goal.target, way.goal.request.result)
+            for other in self.graph.successors(way.goal):
+                other.cost += (_SLACK - 1) * own if isinstance(other, Way) and not other.recorded else 0
+
+    def _needs(self, way: Way, fragment: Fragment) -> Counter[Goal]:
+        """The fragment's illegal calls. What the others cost is added to the way."""
+        assert self._policy.legal is not None
+        needs = Counter[Goal]()
         for module in subgraphs.all_modules(fragment.scope.module):
             scope = fragment.scope if module is fragment.scope.module else Scope(module, self._fakes)
             for node in module.graph.nodes:
                 if not self._policy.legal(node):
                     op = operator_of(node.target)
                     request = None if op is None else Request.at(scope, node, op, record.described_call(scope, node))
-                    goal = self._goal(op or node.target, request, way.goal.path)
-                    needs[goal] = needs.get(goal, 0) + 1
+                    needs[self._goal(op or node.target, request, way.goal.path)] += 1
                 elif op := _torch.aten_op(node.target):
                     way.cost += _cost(op, scope.info(node))
-        self.graph.add_weighted_edges_from((way, goal, count) for goal, count in needs.items())
-        if any(goal.solved and goal.way is None for goal in needs):
-            self._unsolved.remove_node(way)
-        else:
-            self._unsolved.add_weighted_edges_from((way, goal, count) for goal, count in needs.items())
+        return needs
 
     def _fragment(self, request: Request, entry: Entry) -> tuple[Fragment | None, bool]:
         """The entry's own calls, and whether they hold only for some of the sizes that the graph serves."""
@@ -202,8 +221,16 @@ class Search:
         return fragment, not all(_torch.holds_as_traced(fakes.symbols, guard) for guard in guards)
 
 
-def _penalty(entry: Entry) -> int:
-    return _LOSES_PRECISION if isinstance(entry, Identity) and entry.lossy else 0
+def _penalty(op: object, entry: Entry) -> int:
+    """torch's decompositions for its compilers take less care over extreme values than the identities do."""
+    if isinstance(entry, Identity):
+        return _LOSES_PRECISION * entry.lossy
+    is_for_compilers = (
+        isinstance(op, OpOverload)
+        and op in IDENTITIES
+        and entry is _torch.registered_entry(op) is not _torch.default_entry(op)
+    )
+    return _SECOND_CHOICE * is_for_compilers
 
 
 def _cost(op: object, result: Info) -> int:
@@ -211,6 +238,10 @@ def _cost(op: object, result: Info) -> int:
     if not results or (isinstance(op, OpOverload) and op.is_view):
         return len(results)
     return _LAUNCH + sum(int(each.example.numel) for each in results)
+
+
+def _packet(goal: Goal) -> object:
+    return getattr(goal.target, "overloadpacket", goal.target)
 
 
 def _family_of(goal: Goal) -> Hashable:

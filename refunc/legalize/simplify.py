@@ -24,7 +24,7 @@ from refunc.ir.scope import Scope, is_input
 from refunc.legalize import no_ops, strides
 from refunc.legalize.no_ops import Spelling
 from refunc.ops import effects, record, traits
-from refunc.ops.dead_code import must_stay
+from refunc.ops.dead_code import eliminate_dead_code, must_stay
 from refunc.ops.selection import Selector
 from refunc.ops.traits import Trait
 
@@ -34,13 +34,25 @@ aten = torch.ops.aten
 @dataclass(frozen=True)
 class Limits:
     legal: Selector | None = None  # What may be emitted. None stands for a backend with Core ATen's views and `clone`.
-    only: Selector | None = None  # The no-ops to bypass, if that is all there is to do.
+    only: Selector | None = None  # The nodes to look at, if not all.
+    keeps_strides: bool = False
 
 
 def simplify(scope: Scope, limits: Limits, updates: Collection[tuple[Node, Node]] = ()) -> bool:
     """Leaves what it bypasses as dead code. `updates` pairs each input that a program writes with its new value."""
     inside = [simplify(inner, limits) for inner in inner_scopes(scope)]
     return _Sweep(scope, limits, updates).run() or any(inside)
+
+
+def join_views(scope: Scope, legal: Selector) -> None:
+    """The part that nothing can observe, even in eager. Entries that call entries leave chains of views."""
+    if sum(map(_is_view, scope.position)) > 1 and _Sweep(scope, Limits(legal, _is_view, keeps_strides=True), ()).run():
+        eliminate_dead_code(scope.graph)
+
+
+def _is_view(node: Node) -> bool:
+    op = _torch.aten_op(node.target)
+    return op is not None and op.is_view and not _torch.is_composite(op) and op is not aten.detach.default
 
 
 def _may_alias(node: Node) -> bool:
@@ -57,7 +69,9 @@ class _Sweep:
         self.first: dict[Hashable, Node] = {}
         self.layouts: dict[Node, Info] = {}  # Those that have changed.
         self.has_strides: dict[torch.dtype, bool] = {}
-        self.pinned = strides.pinned_nodes(scope, self._view_needs_strides)
+        self.pinned = (
+            set(scope.position) if limits.keeps_strides else strides.pinned_nodes(scope, self._view_needs_strides)
+        )
         self.misshapen = {
             n for n in scope.position if scope.fakes.has_symbols and size_one.deciding_arguments(scope, n)
         }
@@ -80,52 +94,44 @@ class _Sweep:
         return self.info(node)  # type: ignore[return-value]
 
     def run(self) -> bool:
+        only, moved = self.limits.only, self.standing.keys()
         for node in self.scope.position:
             inputs = node.all_input_nodes
-            has_other_strides = any(each in self.layouts for each in inputs)
-            if any(each in self.standing for each in inputs):
+            has_other_strides = not self.layouts.keys().isdisjoint(inputs)
+            if not moved.isdisjoint(inputs):
                 node.args, node.kwargs = _torch.map_nodes((node.args, node.kwargs), lambda n: self.standing.get(n, n))
-            if node.op in ("call_function", "get_attr"):
-                if has_other_strides and leaves(self.info(node), Layout):
-                    self._refresh(node)
+            if has_other_strides and node.op == "call_function" and leaves(self.info(node), Layout):
+                self._refresh(node)
+            if node.op in ("call_function", "get_attr") and (only is None or only(node)):
                 self._visit(node)
             if self.stale and not self.stale.isdisjoint(node.all_input_nodes) and _may_alias(node):
                 self.stale.add(node)
-        for node, info in self.layouts.items():
-            if node not in self.standing:
-                node.meta["val"] = self.scope.fakes.materialize(info)
-                node.meta.pop("tensor_meta", None)
+        for node in self.layouts.keys() - moved:
+            node.meta["val"] = self.scope.fakes.materialize(self.layouts[node])
+            node.meta.pop("tensor_meta", None)
         return self.modified
 
     def _visit(self, node: Node) -> None:
         op = _torch.aten_op(node.target)
-        if self.limits.only is not None:
-            if op is not None and self.limits.only(node):
-                self._skip_no_op(node, op)
-            return
-        if op is not None and type(self.info(node)) is Layout and node not in self.misshapen:
+        if op is not None and op in no_ops.OPS and type(self.info(node)) is Layout and node not in self.misshapen:
             if not self._skip_no_op(node, op):
                 any(self._join(node, each) for each in no_ops.joined(node, op, self.layout))
             if node in self.standing:
                 return
-        if (key := self._key(node)) is not None and (earlier := self.first.setdefault(key, node)) is not node:
+        key = (
+            node.target,
+            key_of(node.args),
+            key_of(node.kwargs) if node.kwargs else (),
+            self.scope.mode_at(node).autocast,
+        )
+        if (earlier := self.first.setdefault(key, node)) is not node and _is_repeatable(node):
             self._bypass(node, earlier)
-
-    def _key(self, node: Node) -> Hashable:
-        """Equal for calls that give the same. None for one that may not, as a custom op may be random without a tag."""
-        if op := _torch.aten_op(node.target):
-            if op.namespace != "aten" or must_stay(node) or "unbacked_bindings" in node.meta:
-                return None
-        elif not (node.op == "get_attr" or node.target is operator.getitem or _is_arithmetic(node)):
-            return None
-        if node.op == "get_attr" and effects.is_subgraph(node):
-            return None
-        return node.target, key_of(node.args), key_of(node.kwargs), self.scope.mode_at(node).autocast
 
     def _skip_no_op(self, node: Node, op: OpOverload) -> bool:
         source = no_ops.passed_through(node, op, self.layout)
-        is_view = op.is_view and not _torch.is_composite(op) and source in node.all_input_nodes[:1]
-        return source is not None and (is_view or not self._must_copy(node, source)) and self._bypass(node, source)
+        return (
+            source is not None and (_is_view(node) or not self._must_copy(node, source)) and self._bypass(node, source)
+        )
 
     def _must_copy(self, node: Node, source: Node) -> bool:
         return node in self.escaping and (self.scope.is_subgraph or source in self.stale)
@@ -157,16 +163,17 @@ class _Sweep:
         if node.all_input_nodes[0] in self.misshapen or self._must_copy(node, spelling.args[0]):
             return False
         with _respelled(node, spelling):
-            result = strides.result_of(self.scope, node, self.info)
             if self._skip_no_op(node, spelling.op):
                 return True
+            result = strides.result_of(self.scope, node, self.info)
             is_legal = self.limits.legal is None or self.limits.legal(node)
         keeps_strides = isinstance(result, Layout) and result.same_elements(self.scope.layout(node))
         if not is_legal or not (keeps_strides or (node not in self.pinned and self._may_restride(node, result))):
             return False
         node.target, node.args, node.kwargs = *spelling, {}
         self.modified = True
-        self._refresh(node)
+        if not keeps_strides or node in self.layouts:
+            self._refresh(node)
         return True
 
     def _may_restride(self, node: Node, result: Info) -> bool:
@@ -203,8 +210,13 @@ class _Sweep:
         return self.has_strides[dtype]
 
 
-def _is_arithmetic(node: Node) -> bool:
-    return record.computes_size(node) and not must_stay(node)
+def _is_repeatable(node: Node) -> bool:
+    """Whether the same call is sure to give the same. A custom op may be random without saying so."""
+    if node.op == "get_attr":
+        return not effects.is_subgraph(node)
+    op = _torch.aten_op(node.target)
+    is_known = op.namespace == "aten" if op else node.target is operator.getitem or record.computes_size(node)
+    return is_known and not must_stay(node) and "unbacked_bindings" not in node.meta
 
 
 @contextlib.contextmanager

@@ -27,17 +27,11 @@ from refunc.ops.traits import Trait
 
 aten = torch.ops.aten
 VIEWS = (aten.view.default, aten._unsafe_view.default, aten.view_as.default)
-# Their kernels want certain strides, though they are views or in Core ATen.
-_PARTICULAR = (
-    aten.view_as_complex, aten.view_as_complex_copy, aten._reshape_alias, aten.native_group_norm,
-    aten.native_group_norm_backward, aten._cdist_forward, aten._pdist_forward, aten._embedding_bag, aten._fft_r2c,
-    aten._fft_c2r,
-)  # fmt: skip
 
 
 @functools.cache
 def _takes_any_strides(op: OpOverload) -> bool:
-    if op.overloadpacket in _PARTICULAR or op in (aten.view.dtype, aten.view_copy.dtype):
+    if traits.has(op, Trait.REQUIRES_STRIDES):
         return False
     is_general = op.is_view or _torch.is_composite(op) or traits.has(op, Trait.SIZE_QUERY) or op in VIEWS
     tags = (torch.Tag.core, torch.Tag.pointwise, torch.Tag.view_copy, torch.Tag.reduction)

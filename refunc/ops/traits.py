@@ -37,6 +37,7 @@ class Trait(enum.Enum):
     READS_STRIDES = enum.auto()
     READS_STORAGE = enum.auto()  # It counts from the start of the storage.
     TAKES_STRIDES = enum.auto()  # It finds its elements by strides that it is given.
+    REQUIRES_STRIDES = enum.auto()  # Its kernel rejects some, though it is a view or in Core ATen.
     ASSERTION = enum.auto()
     # How it writes.
     OVERWRITES = enum.auto()  # The old value does not matter.
@@ -86,6 +87,8 @@ TABLE: dict[str, tuple[Trait | HiddenWrite, ...]] = {
     "as_strided as_strided_copy as_strided_scatter": (T.READS_STORAGE, T.TAKES_STRIDES),
     "_reshape_alias_copy storage_offset": (T.READS_STORAGE,),
     "stride is_contiguous sym_is_contiguous is_set_to": (T.READS_STRIDES,),
+    "view.dtype view_copy.dtype view_as_complex view_as_complex_copy _reshape_alias": (T.REQUIRES_STRIDES,),
+    "native_group_norm native_group_norm_backward _cdist_forward _pdist_forward _embedding_bag": (T.REQUIRES_STRIDES,),
     "sym_size": (T.SIZE_QUERY, T.READS_SHAPE_ONLY, T.FIXED_RANK),
     "sym_numel": (T.SIZE_QUERY, T.READS_SHAPE_ONLY),
     "sym_stride": (T.SIZE_QUERY, T.READS_STRIDES),

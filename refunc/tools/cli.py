@@ -233,7 +233,8 @@ def _fixed(
     options: argparse.Namespace, ops: Ops | None, program: ExportedProgram, save: Callable[[ExportedProgram], None]
 ) -> str:
     result, done = _lowered(options, ops, program)
-    signature, copies = result.graph_signature, []
+    # A write that the list has stays in place, and no signature declares it.
+    signature, copies = (functionalize(result) if ops else result).graph_signature, []
     written = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
     if options.reinplace:
         with _progress("putting writes back"):

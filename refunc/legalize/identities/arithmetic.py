@@ -91,7 +91,7 @@ def _div_by_number(a: Tensor, b: Operand) -> Tensor:
 
 @floating(aten.div.Tensor, lossy=True)
 def _div_as_reciprocal(a: Tensor, b: Operand) -> Tensor:
-    """The reciprocal of a tiny divisor overflows, and that of a huge one has few digits."""
+    """Where the divisor is not subnormal. The reciprocal of a huge one has few digits."""
     return a * as_tensor(b, a).reciprocal()
 
 
@@ -129,6 +129,8 @@ def _remainder_as_fmod(a: Tensor, b: Operand) -> Tensor:
 @floating(aten.fmod.Tensor, aten.fmod.Scalar, lossy=True)
 def _fmod_as_quotient(a: Tensor, b: Operand) -> Tensor:
     """The product is rounded, so a large quotient leaves few digits."""
+    if a.dtype is torch.float16:  # The quotient would overflow.
+        return NotImplemented
     b = as_tensor(b, a)
     rest = a - torch.div(a, b, rounding_mode="trunc") * b
     return choose(a.abs() < b.abs(), a, rest)
@@ -197,6 +199,18 @@ def _maximum_as_minimum(a: Tensor, b: Tensor) -> Tensor:
 def _maximum_as_where(a: Tensor, b: Tensor) -> Tensor:
     a, b = promoted(a, b)
     return choose((a < b) | (b != b) if a.is_floating_point() else a < b, b, a)
+
+
+@identity(aten.fmax.default)
+def _fmax_as_where(a: Tensor, b: Tensor) -> Tensor:
+    a, b = promoted(a, b)
+    return choose((a >= b) | (b != b), a, b)
+
+
+@identity(aten.fmin.default)
+def _fmin_as_where(a: Tensor, b: Tensor) -> Tensor:
+    a, b = promoted(a, b)
+    return choose((a <= b) | (b != b), a, b)
 
 
 @identity(aten.relu.default, values_only=True)

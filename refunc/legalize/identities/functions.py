@@ -10,10 +10,13 @@ from torch import Tensor
 from refunc.legalize.identities.common import Number, as_tensor, aten, cast, choose, filled, is_integer
 from refunc.legalize.identities.registry import floating, identity
 
+_LARGE = 1e9  # Adding 1 to its square changes nothing, even in float64.
+
 
 @floating(aten.sqrt.default)
 def _sqrt_as_power(x: Tensor) -> Tensor:
-    return x**0.5
+    """Not in float16, whose `pow` takes -inf to a number."""
+    return NotImplemented if x.dtype is torch.float16 else x**0.5
 
 
 @floating(aten.sqrt.default)
@@ -29,14 +32,15 @@ def _rsqrt_as_sqrt(x: Tensor) -> Tensor:
 
 @floating(aten.rsqrt.default)
 def _rsqrt_as_power(x: Tensor) -> Tensor:
-    return x**-0.5
+    return NotImplemented if x.dtype is torch.float16 else x**-0.5
 
 
-@floating(aten.pow.Tensor_Scalar)
+@identity(aten.pow.Tensor_Scalar)
 def _power_as_root(x: Tensor, exponent: Number) -> Tensor:
     if not isinstance(exponent, float) or abs(exponent) != 0.5:
         return NotImplemented
-    return x.sqrt() if exponent > 0 else x.rsqrt()
+    root = x.sqrt() if exponent > 0 else x.rsqrt()
+    return choose(x == -math.inf, math.inf**exponent, root) if x.dtype is torch.float16 else root
 
 
 def _multiplied(x: Tensor, exponent: Number) -> Tensor:
@@ -136,6 +140,11 @@ def _sigmoid_as_exp(x: Tensor) -> Tensor:
     return ((-x).exp() + 1).reciprocal()
 
 
+@floating(aten.silu.default, values_only=True)
+def _silu_as_exp(x: Tensor) -> Tensor:
+    return x / ((-x).exp() + 1)
+
+
 @floating(aten.sigmoid.default)
 def _sigmoid_as_bounded_exp(x: Tensor) -> Tensor:
     is_negative = x < 0
@@ -191,6 +200,43 @@ def _sinh_as_cosh(x: Tensor) -> Tensor:
 @floating(aten.atanh.default)
 def _atanh_as_log1p(x: Tensor) -> Tensor:
     return (x.log1p() - (-x).log1p()) * 0.5
+
+
+@floating(aten.asinh.default, values_only=True)
+def _asinh_as_log1p(x: Tensor) -> Tensor:
+    """The square of a large value would overflow."""
+    if x.dtype is torch.float16:
+        return NotImplemented
+    size = x.abs()
+    moderate = (size + size * size / ((size * size + 1).sqrt() + 1)).log1p()
+    return choose(size > _LARGE, size.log() + math.log(2), moderate) * x.sign()
+
+
+@floating(aten.acosh.default, values_only=True)
+def _acosh_as_log1p(x: Tensor) -> Tensor:
+    if x.dtype is torch.float16:
+        return NotImplemented
+    excess = x - 1
+    return choose(x > _LARGE, x.log() + math.log(2), (excess + excess.sqrt() * (x + 1).sqrt()).log1p())
+
+
+@floating(aten.asin.default)
+def _asin_as_atan(x: Tensor) -> Tensor:
+    return (x / ((-x + 1) * (x + 1)).sqrt()).atan()
+
+
+@floating(aten.acos.default)
+def _acos_as_atan(x: Tensor) -> Tensor:
+    return ((-x + 1) / (x + 1)).sqrt().atan() * 2
+
+
+@floating(aten.hypot.default, values_only=True)
+def _hypot_as_sqrt(a: Tensor, b: Tensor) -> Tensor:
+    """Scaled by the larger, so that no square overflows. An infinity wins over NaN."""
+    a, b = a.abs(), b.abs()
+    larger = torch.maximum(a, b)
+    ratio = torch.minimum(a, b) / choose(larger == 0, 1, larger)
+    return choose((a == math.inf) | (b == math.inf), math.inf, larger * (ratio * ratio + 1).sqrt())
 
 
 @floating(aten.erfc.default, lossy=True)

@@ -54,3 +54,11 @@ def _added_product(result: Tensor, bias: Tensor, a: Tensor, b: Tensor, beta: Num
     product = torch.mm(a, b) if a.dim() == 2 else torch.bmm(a, b)
     product = product if alpha == 1 else product * alpha
     return product if beta == 0 else spread(product + (bias if beta == 1 else bias * beta), result.shape)
+
+
+@identity(aten.addbmm.default)
+def _addbmm_as_addmm(bias: Tensor, a: Tensor, b: Tensor, beta: Number, alpha: Number) -> Tensor:
+    """The batch joins the dimension that is summed over."""
+    depth = a.shape[0] * a.shape[2]
+    rows, columns = shaped(aten.transpose.int(a, 0, 1), [a.shape[1], depth]), shaped(b, [depth, b.shape[2]])
+    return aten.addmm.default(bias, rows, columns, beta=beta, alpha=alpha)

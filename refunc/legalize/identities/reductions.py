@@ -86,6 +86,7 @@ def _mean_as_sum_in_half(result: Tensor, x: Tensor, dims: Dims, keepdim: bool, _
 
 @identity(aten.var_mean.correction)
 def _var_mean_as_sums(x: Tensor, dims: Dims, correction: Number | None, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """Where the variance is NaN for an infinity, the kernel's mean is that infinity or NaN, by its position."""
     wide, dims = widened(x), reduced_dims(x, dims)
     mean = aten.mean.dim(wide, dims, True)
     centered = wide - mean

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -71,7 +73,14 @@ def _topk_as_sort(x: Tensor, k: Int, dim: int, largest: bool, is_sorted: bool) -
     return [aten.slice.Tensor(each, dim, 0, k) if x.dim() else each for each in ordered]
 
 
-@identity(aten.searchsorted.Tensor, result=True)
+@identity(aten.kthvalue.default, result=True)
+def _kthvalue_as_sort(result: Sequence[Tensor], x: Tensor, k: int, dim: int, _: bool) -> list[Tensor]:
+    """Which of several equal values it picks is unspecified."""
+    ordered = aten.sort.default(x, dim)
+    return [shaped(aten.slice.Tensor(each, dim, k - 1, k) if x.dim() else each, result[0].shape) for each in ordered]
+
+
+@identity(aten.searchsorted.Tensor, aten.searchsorted.Scalar, result=True)
 def _searchsorted_as_counts(
     result: Tensor, edges: Tensor, x: Tensor, _: bool, right: bool, side: str | None, sorter: Tensor | None
 ) -> Tensor:

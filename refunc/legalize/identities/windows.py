@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
+from refunc.decompose.table import Entry
 from refunc.ir.sizes import Int, same
 from refunc.legalize.identities.common import (
     Number,
@@ -80,6 +83,7 @@ def _convolution_as_bmm(
     result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes,
     transposed: bool, _: Sizes, groups: Int,
 ) -> Tensor:  # fmt: skip
+    """An infinite weight that meets the padding gives NaN, as it does in some of torch's kernels."""
     if transposed or not has_elements(x):
         return NotImplemented
     rank, batch, counts = x.dim() - 2, x.shape[0], result.shape[2:]
@@ -164,69 +168,112 @@ def _numbered(x: Tensor, rank: int) -> Tensor:
     return shaped(positions(x, math.prod(x.shape[-rank:])), x.shape[-rank:])
 
 
-def _register_pools(rank: int) -> None:
-    @identity(getattr(aten, f"max_pool{rank}d_with_indices").default, result=True, values_only=True)
-    def _max_pool_as_windows(
-        result: Sequence[Tensor], x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, _: bool
-    ) -> tuple[Tensor, Tensor]:
-        """The index is that of the first of the largest, or of the last NaN."""
-        counts, size = result[0].shape[-rank:], math.prod(x.shape[-rank:])
-        kernel, stride, padding, dilation = _each(rank, kernel, stride or kernel, padding, dilation)
-        windows = _pooled(x, counts, kernel, stride, padding, dilation, extreme(x.dtype, largest=False))
-        places = _pooled(_numbered(x, rank), counts, kernel, stride, padding, dilation, -1)
-        largest = aten.amax.default(windows, [-1], True)
-        first = aten.amin.default(choose((windows == largest) & (places >= 0), places, size), [-1])
-        last_nan = aten.amax.default(choose(windows != windows, places, -1), [-1])
-        return shaped(largest, first.shape), choose(last_nan < 0, first, last_nan)
+def _largest(windows: Tensor, places: Tensor, size: Int) -> tuple[Tensor, Tensor]:
+    """And the place of the first such element, or of the last NaN. The padding has the place -1."""
+    largest = aten.amax.default(windows, [-1], True)
+    first = aten.amin.default(choose((windows == largest) & (places >= 0), places, size), [-1])
+    last_nan = aten.amax.default(choose(windows != windows, places, -1), [-1])
+    return shaped(largest, first.shape), choose(last_nan < 0, first, last_nan)
 
-    @identity(getattr(aten, f"max_pool{rank}d_with_indices_backward").default)
-    @identity(getattr(aten, f"adaptive_max_pool{rank}d_backward").default)
-    def _max_pool_backward_as_scatter_add(grad: Tensor, x: Tensor, *options: Tensor) -> Tensor:
-        index, grad = (shaped(each, [*x.shape[:-rank], math.prod(grad.shape[-rank:])]) for each in (options[-1], grad))
-        zeros = filled(x, 0, [*x.shape[:-rank], math.prod(x.shape[-rank:])])
-        return shaped(aten.scatter_add.default(zeros, -1, index, grad), x.shape)
 
-    @identity(getattr(aten, f"avg_pool{rank}d").default, result=True)
-    def _avg_pool_as_windows(
-        result: Tensor, x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, _: bool, with_padding: bool,
-        divisor: int | None,
-    ) -> Tensor:  # fmt: skip
-        if not x.is_floating_point():
-            return NotImplemented
-        counts, wide = result.shape[-rank:], widened(x)
-        kernel, stride, padding = _each(rank, kernel, stride or kernel, padding)
-        totals = aten.sum.dim_IntList(_pooled(wide, counts, kernel, stride, padding, [1] * rank, 0), [-1])
-        return cast(totals / (divisor or _divisors(wide, counts, kernel, stride, padding, with_padding)), x.dtype)
+def _in_2d_and_3d(name: str, **traits: bool) -> Callable[[Entry], Entry]:
+    """State an identity for both ops of this name. Its function first gets the number of dimensions."""
 
-    @identity(getattr(aten, f"avg_pool{rank}d_backward").default)
-    def _avg_pool_backward_as_index_put(
-        grad: Tensor, x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, _: bool, with_padding: bool,
-        divisor: int | None,
-    ) -> Tensor:  # fmt: skip
-        """What falls on the padding goes to one more element, which is dropped."""
-        counts, lead, size, wide = grad.shape[-rank:], x.shape[:-rank], math.prod(x.shape[-rank:]), widened(grad)
-        kernel, stride, padding = _each(rank, kernel, stride or kernel, padding)
-        shares = wide / (divisor or _divisors(cast(x, wide.dtype), counts, kernel, stride, padding, with_padding))
-        places = _pooled(_numbered(x, rank), counts, kernel, stride, padding, [1] * rank, -1)
-        shares = spread(aten.unsqueeze.default(shares, -1), [*lead, *places.shape])
-        totals = aten.index_put.default(filled(wide, 0, [*lead, size + 1]), [*[None] * len(lead), places], shares, True)
-        return cast(shaped(aten.slice.Tensor(totals, -1, 0, size), x.shape), x.dtype)
+    def register(function: Entry) -> Entry:
+        for rank in (2, 3):
+            bound = functools.update_wrapper(functools.partial(function, rank), function)
+            identity(getattr(aten, name.format(rank)).default, **traits)(bound)
+        return function
 
-    @identity(getattr(aten, f"_adaptive_avg_pool{rank}d").default)
-    def _adaptive_avg_pool_as_masked_sums(x: Tensor, counts: Sizes) -> Tensor:
-        means = widened(x)
-        for dim, count in enumerate(counts, -rank):
-            inside, lengths = _adaptive_windows(means, x.shape[dim], count, -dim - 1)
-            means = aten.sum.dim_IntList(choose(inside, aten.unsqueeze.default(means, dim - 1), 0) / lengths, [dim])
-        return cast(means, x.dtype)
+    return register
 
-    @identity(getattr(aten, f"_adaptive_avg_pool{rank}d_backward").default)
-    def _adaptive_avg_pool_backward_as_masked_sums(grad: Tensor, x: Tensor) -> Tensor:
-        shares = widened(grad)
-        for dim in range(-rank, 0):
-            inside, lengths = _adaptive_windows(shares, x.shape[dim], grad.shape[dim], -dim - 1)
-            shares = aten.sum.dim_IntList(choose(inside, aten.unsqueeze.default(shares, dim) / lengths, 0), [dim - 1])
-        return cast(shares, x.dtype)
+
+@_in_2d_and_3d("max_pool{}d_with_indices", result=True, values_only=True)
+def _max_pool_as_windows(
+    rank: int,
+    result: Sequence[Tensor],
+    x: Tensor,
+    kernel: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    _: bool,
+) -> tuple[Tensor, Tensor]:
+    counts, size = result[0].shape[-rank:], math.prod(x.shape[-rank:])
+    kernel, stride, padding, dilation = _each(rank, kernel, stride or kernel, padding, dilation)
+    windows = _pooled(x, counts, kernel, stride, padding, dilation, extreme(x.dtype, largest=False))
+    places = _pooled(_numbered(x, rank), counts, kernel, stride, padding, dilation, -1)
+    return _largest(windows, places, size)
+
+
+@_in_2d_and_3d("adaptive_max_pool{}d", values_only=True)
+def _adaptive_max_pool_as_windows(rank: int, x: Tensor, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """A window that is shorter than the longest repeats its last element."""
+    if not all(isinstance(n, int) and n for n in (*counts, *x.shape[-rank:])):
+        return NotImplemented
+    indices, area = [], 1
+    for dim, (size, count) in enumerate(zip(x.shape[-rank:], counts)):
+        longest, window = -(-size // count) + (size % count > 0), positions(x, count, 2 * rank - dim - 1)
+        first, last = (torch.div(n, count, rounding_mode="floor") for n in (window * size, (window + 1) * size - 1))
+        indices.append(torch.minimum(first + positions(x, longest, rank - dim - 1), last))
+        area *= longest
+    windows = shaped(aten.index.Tensor(x, [*[None] * (x.dim() - rank), *indices]), [*x.shape[:-rank], *counts, area])
+    places = shaped(aten.index.Tensor(_numbered(x, rank), indices), [*counts, area])
+    return _largest(windows, places, math.prod(x.shape[-rank:]))
+
+
+@_in_2d_and_3d("max_pool{}d_with_indices_backward")
+@_in_2d_and_3d("adaptive_max_pool{}d_backward")
+def _max_pool_backward_as_scatter_add(rank: int, grad: Tensor, x: Tensor, *options: Tensor) -> Tensor:
+    index, grad = (shaped(each, [*x.shape[:-rank], math.prod(grad.shape[-rank:])]) for each in (options[-1], grad))
+    zeros = filled(x, 0, [*x.shape[:-rank], math.prod(x.shape[-rank:])])
+    return shaped(aten.scatter_add.default(zeros, -1, index, grad), x.shape)
+
+
+@_in_2d_and_3d("avg_pool{}d", result=True)
+def _avg_pool_as_windows(
+    rank: int, result: Tensor, x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, _: bool, with_padding: bool,
+    divisor: int | None,
+) -> Tensor:  # fmt: skip
+    if not x.is_floating_point():
+        return NotImplemented
+    counts, wide = result.shape[-rank:], widened(x)
+    kernel, stride, padding = _each(rank, kernel, stride or kernel, padding)
+    totals = aten.sum.dim_IntList(_pooled(wide, counts, kernel, stride, padding, [1] * rank, 0), [-1])
+    return cast(totals / (divisor or _divisors(wide, counts, kernel, stride, padding, with_padding)), x.dtype)
+
+
+@_in_2d_and_3d("avg_pool{}d_backward")
+def _avg_pool_backward_as_index_put(
+    rank: int, grad: Tensor, x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, _: bool, with_padding: bool,
+    divisor: int | None,
+) -> Tensor:  # fmt: skip
+    """What falls on the padding goes to one more element, which is dropped."""
+    counts, lead, size, wide = grad.shape[-rank:], x.shape[:-rank], math.prod(x.shape[-rank:]), widened(grad)
+    kernel, stride, padding = _each(rank, kernel, stride or kernel, padding)
+    shares = wide / (divisor or _divisors(cast(x, wide.dtype), counts, kernel, stride, padding, with_padding))
+    places = _pooled(_numbered(x, rank), counts, kernel, stride, padding, [1] * rank, -1)
+    shares = spread(aten.unsqueeze.default(shares, -1), [*lead, *places.shape])
+    totals = aten.index_put.default(filled(wide, 0, [*lead, size + 1]), [*[None] * len(lead), places], shares, True)
+    return cast(shaped(aten.slice.Tensor(totals, -1, 0, size), x.shape), x.dtype)
+
+
+@_in_2d_and_3d("_adaptive_avg_pool{}d")
+def _adaptive_avg_pool_as_masked_sums(rank: int, x: Tensor, counts: Sizes) -> Tensor:
+    means = widened(x)
+    for dim, count in enumerate(counts, -rank):
+        inside, lengths = _adaptive_windows(means, x.shape[dim], count, -dim - 1)
+        means = aten.sum.dim_IntList(choose(inside, aten.unsqueeze.default(means, dim - 1), 0) / lengths, [dim])
+    return cast(means, x.dtype)
+
+
+@_in_2d_and_3d("_adaptive_avg_pool{}d_backward")
+def _adaptive_avg_pool_backward_as_masked_sums(rank: int, grad: Tensor, x: Tensor) -> Tensor:
+    shares = widened(grad)
+    for dim in range(-rank, 0):
+        inside, lengths = _adaptive_windows(shares, x.shape[dim], grad.shape[dim], -dim - 1)
+        shares = aten.sum.dim_IntList(choose(inside, aten.unsqueeze.default(shares, dim) / lengths, 0), [dim - 1])
+    return cast(shares, x.dtype)
 
 
 def _divisors(x: Tensor, counts: Sizes, kernel: Sizes, stride: Sizes, padding: Sizes, with_padding: bool) -> Tensor:
@@ -241,7 +288,3 @@ def _adaptive_windows(like: Tensor, size: int, count: Number, trailing: int) -> 
     window, element = positions(like, count, trailing + 1), positions(like, size, trailing)
     inside = (window * size < (element + 1) * count) & (element * count < (window + 1) * size)
     return inside, aten.sum.dim_IntList(cast(inside, like.dtype), [1], True)
-
-
-_register_pools(2)
-_register_pools(3)
