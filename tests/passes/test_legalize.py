@@ -1,9 +1,15 @@
+import logging
+import math
+import operator
+
 import pytest
 import torch
 import torch.nn.functional as F
+from cases.accelerator import ACCELERATOR, OTHER_ACCELERATOR, Backend
 from cases.functions import exported
 from oracle import assert_no_writes, assert_same_call, assert_same_module, aten, calls, higher_order, module, ops, trace
 from torch.export import Dim
+from torch.utils import _pytree as pytree
 
 import refunc
 from refunc.passes import Legalize
@@ -128,3 +134,125 @@ def test_a_decomposition_that_ends_in_prims_leads_back_to_aten(fn, lacking):
     legal = core(less=(lacking,))
     result = legalized(fn, legal, torch.randn(3, 4), torch.randn(5, 4), shapes=({0: Dim.AUTO},))
     assert all(legal(node) for node in calls(result) if torch.is_tensor(node.meta["val"]))
+
+
+def on_backend(backend, fn, *args):
+    result = backend.lower(exported(fn, *args))
+    torch.testing.assert_close(backend.run(result, *args), pytree.tree_leaves(fn(*args)), equal_nan=True)
+    return ops(result)
+
+
+ODD = torch.tensor([[math.nan, math.inf, -math.inf], [0.0, 2.0, 2.0]])
+
+
+@pytest.mark.parametrize(
+    ("fn", "left"),
+    [
+        (lambda x: x >= x.flip(1), ["flip", "le"]),
+        (lambda x: -x[None], ["view", "mul"]),
+        (lambda x: x @ x.t(), ["permute", "view", "view", "bmm", "view"]),
+        (lambda x: x.mean(0), ["sum", "div"]),
+        (lambda x: torch.full_like(x, 3), ["full"]),
+        (lambda x: (x < 1) * x, ["lt", "_to_copy", "mul"]),
+        (lambda x: (x < 1).cumsum(1), ["lt", "_to_copy", "cumsum"]),
+    ],
+)
+def test_the_way_across_core_aten_is_short(fn, left):
+    assert on_backend(ACCELERATOR, fn, ODD) == left
+
+
+@pytest.mark.parametrize("backend", [ACCELERATOR, OTHER_ACCELERATOR], ids=["one", "other"])
+def test_odd_values_survive_either_direction(backend):
+    def fn(x):
+        return x != 2, x <= 0, x.sort(1), x.min(1), x.log1p(), x.tanh(), x.sqrt(), x.clamp(-1, 1), x.long()[1] // -3
+
+    on_backend(backend, fn, ODD)
+
+
+def test_a_backend_that_computes_in_float32_alone_gets_casts():
+    def legal(node):
+        return node.target is aten._to_copy.default or (core()(node) and node.meta["val"].dtype is torch.float32)
+
+    def fn(x):
+        return (x.t() @ x).exp(), (x > 0).flip(0)
+
+    program = exported(fn, x := torch.randn(2, 3).bfloat16())
+    result = Legalize(lambda node: legal(node) or node.target is aten.gt.Scalar)(program).graph_module
+    refunc.compare(fn, result, (x,))
+
+
+def test_a_backend_that_takes_no_numbers_gets_tensors():
+    def legal(node):
+        is_binary = node.target in (aten.mul.Tensor, aten.eq.Tensor)
+        return all(isinstance(each, torch.fx.Node) for each in node.args) if is_binary else node.target in others
+
+    others = aten.full.default, aten._to_copy.default
+    assert ops(legalized(lambda x: -x == 2, legal, torch.tensor([-2, 2]))) == ["full", "mul", "full", "eq"]
+
+
+def test_an_identity_that_loses_precision_comes_last_and_is_logged(caplog):
+    x, few = torch.tensor([1e-3, 3.0]), [aten.add, aten.log]
+    with caplog.at_level(logging.WARNING, "refunc"):
+        assert "where" in ops(legalized(torch.log1p, core(less=(aten.log1p,)), x)) and not caplog.text
+        assert ops(legalized(torch.log1p, few, x)) == ["add", "log"]
+    assert "aten.log1p.default" in caplog.text and "loses precision" in caplog.text
+
+
+def test_a_callers_entry_may_lead_into_a_cycle_of_identities():
+    table = {aten.ge.Tensor: lambda a, b: b <= a}
+    result = legalized(lambda x: x >= x.flip(0), [aten.flip, aten.lt, aten.eq, aten.bitwise_or], ODD, table=table)
+    assert ops(result) == ["flip", "lt", "eq", "bitwise_or"]
+
+
+def test_what_only_an_unread_result_needs_may_be_missing():
+    assert on_backend(Backend("", "amax"), lambda x: x.max(1).values, ODD) == ["amax"]
+
+
+def test_the_error_names_the_fewest_ops_to_add():
+    few = [aten.flip, aten.bitwise_and, aten.bitwise_not, aten.full]
+    program = exported(lambda x: (x > 0, x >= x.flip(0), x <= 1, x != 2), ODD)
+    with pytest.raises(refunc.RefuncError, match=r"fewest ops.*: aten\.[gl]e\.Tensor$") as caught:
+        Legalize(few)(program)
+    added = operator.attrgetter(str(caught.value).split()[-1])(torch.ops)
+    refunc.compare(program, Legalize([*few, added])(program).graph_module, (ODD,))
+
+
+def test_gradients_are_kept_unless_it_is_for_a_runtime():
+    def fn(x):
+        return x.relu() + x.sigmoid() + x.clamp(max=0)
+
+    x = torch.tensor([-200.0, 0.0, 3.0], requires_grad=True)
+    exact = Legalize(ACCELERATOR)(exported(fn, x)).graph_module
+    torch.testing.assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in (exact.module(), fn)))
+    assert len(ops(Legalize(ACCELERATOR, for_runtime=True)(exported(fn, x)).graph_module)) < len(ops(exact))
+
+
+def test_strides_and_aliases_are_kept_without_clone():
+    def fn(x):
+        return x.t().reshape(-1), x.long().ceil(), x.t().cumsum(0).neg()
+
+    result = Legalize(ACCELERATOR)(trace(fn, ODD[1:].repeat(2, 1))).graph_module
+    assert_same_call(fn, result, (torch.randn(2, 3),))
+    whole = torch.arange(3)
+    assert_same_call(torch.ceil, Legalize(ACCELERATOR)(trace(torch.ceil, whole)).graph_module, (whole,))
+
+
+def test_a_runtime_needs_no_call_that_copies():
+    backend = Backend("sin", "permute view")
+    assert on_backend(backend, lambda x: x.t().reshape(-1).sin(), ODD) == ["permute", "view", "sin"]
+    with pytest.raises(refunc.RefuncError, match=r"aten\.clone\.default"):
+        Legalize(backend)(exported(lambda x: x.t().reshape(-1), ODD))
+
+
+def test_a_squeeze_of_a_dynamic_size_is_right_or_checked():
+    model = module(lambda self, x: x.squeeze(0) + 1)
+    result = ACCELERATOR.lower(torch.export.export(model, (ODD,), dynamic_shapes=({0: Dim.AUTO},))).module()
+    assert result(torch.ones(5, 3)).shape == (5, 3)
+    with pytest.raises((RuntimeError, AssertionError), match=r"!= 1|other than 1"):
+        result(torch.ones(1, 3))
+
+
+def test_a_reference_with_other_arguments_than_its_op_is_not_used():
+    on_backend(
+        ACCELERATOR, lambda x, y: F.nll_loss(x, y, reduction="sum"), torch.randn(3, 2), torch.tensor([0, -100, 1])
+    )
