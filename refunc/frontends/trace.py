@@ -100,6 +100,7 @@ class Tracer:
         with _torch.isolated():
             draft.rewire(graph.output_node(), (mapped(recorder.result_of, tuple(results)),), {})
             commit(draft)
+        draft.calls.clear()  # The draft is part of a cycle, which would leave all of them to the collector.
         return draft.scope.module
 
     def _placeholder(self, graph: Graph, example: object) -> Node:

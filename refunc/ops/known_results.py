@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from refunc import _torch
 from refunc._torch import OpOverload
 from refunc.ir.fakes import Inferred, share_storage
-from refunc.ir.layout import Layout, described
-from refunc.ir.nested import leaves
+from refunc.ir.layout import Layout, described, layout, layout_of
+from refunc.ir.nested import leaves, mapped
 from refunc.ir.sizes import SYMBOLIC, same_shape
-from refunc.ops import effects
+from refunc.ops import effects, traits
+from refunc.ops.traits import Trait
 
 aten = torch.ops.aten
 _BACKWARD, _FUNCTIONAL = aten.native_batch_norm_backward.default, aten._native_batch_norm_legit_functional.default
@@ -36,6 +38,25 @@ def known_result(op: OpOverload, args: Sequence[object], tensors: Sequence[objec
     if op in (_BACKWARD, _FUNCTIONAL) or named["running_mean"] is None:
         return None
     return Inferred((first.dense, nothing, nothing), None)
+
+
+def static_view(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> Inferred | None:
+    """Eager's own kernel on a meta tensor takes a small part of the time that the fake mode does."""
+    plain = op.is_view and not (_torch.is_composite(op) or traits.has(op, Trait.READS_STORAGE))
+    if not (plain and isinstance(args[0], torch.Tensor)):
+        return None
+    source = layout_of(args[0])
+    if not source.static or any(source.bits) or leaves((args[1:], kwargs), (torch.Tensor, *SYMBOLIC)):
+        return None
+    with _torch.undispatched(), contextlib.suppress(RuntimeError, IndexError):  # The fake kernel gives the error.
+        whole = torch.empty(source.offset + source.span, dtype=source.dtype, device="meta")
+        result = op(whole.as_strided(source.size, source.stride, source.offset), *args[1:], **kwargs)
+        if leaves(result, torch.Tensor) and all(share_storage(each, whole) for each in leaves(result, torch.Tensor)):
+            on_meta = described(result)
+            return Inferred(
+                mapped(lambda e: layout(e.size, e.stride, e.offset, e.dtype, source.device, *e.bits), on_meta), 0
+            )
+    return None
 
 
 def _is_usual(whole: Sequence[Layout], per_channel: Sequence[Layout]) -> bool:

@@ -26,7 +26,7 @@ from refunc.ops import effects, traits
 from refunc.ops.dead_code import must_run
 from refunc.ops.higher_order.rule import Runs
 from refunc.ops.higher_order.rules import rule_for
-from refunc.ops.known_results import can_repeat, known_result
+from refunc.ops.known_results import can_repeat, known_result, static_view
 from refunc.ops.traits import Trait
 
 aten = torch.ops.aten
@@ -239,7 +239,7 @@ class Recorder(_torch.TorchDispatchMode):
         key: Hashable,
     ) -> tuple[object, Inferred]:
         fakes = self.draft.fakes
-        if key is not None and (known := fakes.cache.get(key) or known_result(op, args, tensors)):
+        if key is not None and (known := fakes.cache.get(key) or _unrun(op, args, kwargs, tensors)):
             fakes.cache[key] = known
             within = None if known.shares is None else tensors[known.shares]
             if effects.signature(op).returns == ("self",):
@@ -301,6 +301,12 @@ class Recorder(_torch.TorchDispatchMode):
         self._bound.update(call.bindings or ())
         self.bind(result, call)
         return result
+
+
+def _unrun(
+    op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object], tensors: Sequence[torch.Tensor]
+) -> Inferred | None:
+    return static_view(op, args, kwargs) or known_result(op, args, tensors)
 
 
 def _annotations() -> Mapping[str, object]:

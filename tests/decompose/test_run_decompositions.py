@@ -67,6 +67,18 @@ def test_shortcut_for_batch_norm_gives_what_the_fake_kernel_gives(shape, dtype):
     assert [(e.size, e.stride, e.dtype) for e in known] == [(e.shape, e.stride(), e.dtype) for e in results]
 
 
+@pytest.mark.parametrize("shape", [(2, 3), (1, 3, 4, 5)])
+def test_shortcuts_for_batch_norm_in_training_give_what_eager_gives(shape):
+    x, *channels = torch.randn(shape), *(torch.rand(3) for _ in range(5))
+    calls = {
+        aten._native_batch_norm_legit_functional.default: (x, *channels[:4], True, 0.1, 1e-5),
+        aten.native_batch_norm_backward.default: (x, x, *channels, True, 1e-5, [True] * 3),
+    }
+    for op, args in calls.items():
+        known = known_results.known_result(op, args, list(filter(torch.is_tensor, args))).result
+        assert [(e.size, e.stride, e.dtype) for e in known] == [(e.shape, e.stride(), e.dtype) for e in op(*args)]
+
+
 def test_an_op_taken_out_of_the_default_table_stays():
     table = torch.export.default_decompositions()
     del table[aten.linear.default]

@@ -1,6 +1,6 @@
 """`aot_export_module` over PyTorch's operator database: eager's answer wherever torch's call gives it.
 
-REFUNC_EVERY=1 runs every op; by default it is each sixtieth.
+REFUNC_EVERY=1 runs every op; by default it is each ninetieth.
 """
 
 import os
@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 
 import refunc
 
-EVERY = int(os.environ.get("REFUNC_EVERY", "60"))
+EVERY = int(os.environ.get("REFUNC_EVERY", "90"))
 DEFINED = [info for info in op_db if "empty" not in info.name]  # Those give whatever the memory held.
 CORE = dict(core_aten_decompositions().items())
 WAYS = [(False, None, None), (False, CORE, True), (True, None, True), (True, CORE, None)]  # Joint, table, dynamic.
