@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import torch
 
 from refunc import _torch
+from refunc.ir.modules import state_of
 
 _ATOMS = (int, float, complex, str, bytes, type(None), torch.Tensor, type, types.ModuleType)
 # A logger, a lock or a queue is shared with the rest of the process, and is no state of the model.
@@ -43,6 +44,10 @@ class Snapshot:
             undo()
 
     def _members(self, holder: object) -> Iterator[tuple[object, object]]:
+        if isinstance(holder, torch.jit.ScriptModule):  # Its tensors lie in C++.
+            self._undo.append(functools.partial(_torch.swap_in, holder, state := state_of(holder)))
+            yield from state.items()
+            return
         if isinstance(holder, torch.nn.Module):
             for registry in _torch.registries(holder):
                 yield from self._of_dict(registry)

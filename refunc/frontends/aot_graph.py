@@ -17,7 +17,7 @@ from refunc.decompose.engine import Engine
 from refunc.decompose.policy import Policy
 from refunc.driver import provenance
 from refunc.errors import InputError, Unsupported, UnsupportedWriteError
-from refunc.frontends import aot_errors, declined, handover
+from refunc.frontends import aot_errors, declined, handover, optimizers
 from refunc.frontends.early_entries import EarlyEntries
 from refunc.frontends.module_state import StateChanges
 from refunc.frontends.trace import Tracer, carry_hooks
@@ -70,7 +70,7 @@ class AotGraph:
         """Raises `Unsupported` where only torch's trace gives torch's form."""
         joint, inputs = self.request.loss is not None, self._inputs()
         tracer = Tracer(self.changes.mod, self.changes.watch, self.fakes, early, differentiates=joint)
-        with self.changes.undone(), torch.set_grad_enabled(joint):
+        with self.changes.undone(), torch.set_grad_enabled(joint), optimizers.around_steps(_refuse_step):
             module = tracer.graph(lambda: self._run(inputs), inputs)
         with _torch.isolated():
             self._check_form(module)
@@ -87,6 +87,8 @@ class AotGraph:
 
     def _inputs(self) -> list[object]:
         for each in self.examples:
+            if torch.nn.parameter.is_lazy(each):
+                raise InputError("the model has a lazy module that has no weights yet. Run the model once.")
             if isinstance(each, torch.ScriptObject) or _torch.is_subclass(each):
                 raise Unsupported(f"An input is a {type(each).__name__}.")
             if isinstance(each, torch.Tensor) and layout_of(each).opaque is not None:
@@ -234,6 +236,10 @@ class AotGraph:
             in_spec=self.in_spec,
             out_spec=self.out_spec,
         )
+
+
+def _refuse_step(optimizer: torch.optim.Optimizer) -> None:
+    raise InputError("the model steps an optimizer, whose state this signature cannot describe. Use refunc.export.")
 
 
 def _fakes_for(mod: torch.nn.Module, examples: Sequence[object], dynamic: bool | None) -> Fakes:

@@ -51,7 +51,7 @@ def assert_equals_eager(model, x, graph, signature):
 
 
 def first_call(export, architecture, joint, table, dynamic):
-    """Seconds. refunc's result is held against eager."""
+    """Only refunc's result is held against eager: under the core table, torch's gradients of attention are wrong."""
     model, x = build(architecture, joint)
     options = {"trace_joint": joint, "output_loss_index": 0 if joint else None, "dynamic_shapes": dynamic}
     gc.collect()
@@ -63,12 +63,8 @@ def first_call(export, architecture, joint, table, dynamic):
     return seconds
 
 
-def cell(rounds, architecture, joint, table, dynamic):
-    """torch's entry for attention gives wrong gradients, so torch gets the table without it for a joint graph."""
-    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-    theirs = {op: entry for op, entry in table.items() if op is not flash} if table and joint else table
-    sides = (refunc.aot_export_module, table), (aot_export_module, theirs)
-    runs = [[first_call(export, architecture, joint, own, dynamic) for export, own in sides] for _ in range(rounds)]
+def cell(rounds, *case):
+    runs = [[first_call(each, *case) for each in (refunc.aot_export_module, aot_export_module)] for _ in range(rounds)]
     ours, stock = map(statistics.median, zip(*runs))
     return f"{ours:.2f} s, {stock / ours:.1f}x"
 

@@ -262,6 +262,22 @@ def test_remedy_fits_the_cause(remedy, caplog):
     assert ("custom_op" in str(caught.value)) == (remedy == "custom_op")
 
 
+def test_an_optimizer_or_a_lazy_module_is_refused():
+    model = weights(lambda self, x: (self.optimizer.step(), x + self.a)[1:])
+    model.optimizer = torch.optim.SGD(model.parameters())
+    for each, remedy in ((model, r"refunc\.export"), (nn.LazyLinear(3), "Run the model once")):
+        with pytest.raises(refunc.RefuncError, match=remedy):
+            refunc.aot_export_module(each, (torch.randn(3),))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_submodule_keeps_its_weights(natively):
+    model = module(lambda self, x: (self.layer(x).sum(),), layer=torch.jit.script(nn.Linear(3, 3)))
+    graph, _ = refunc.aot_export_module(model, (x := torch.randn(3),), **JOINT)
+    (loss,) = model(x)
+    torch.testing.assert_close(graph(*model.parameters(), x), (loss, *torch.autograd.grad(loss, [*model.parameters()])))
+
+
 def test_sizes_that_depend_on_the_data(natively):
     model = weights(lambda self, x: ((x * self.a)[x > 0].square().sum() * x.max().item(),))
     check(model, torch.randn(4, 3), later=(torch.randn(6, 3),), dynamic_shapes=True, **JOINT)
