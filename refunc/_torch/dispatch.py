@@ -110,12 +110,6 @@ def dispatch_keys_restorer() -> Callable[[], contextlib.AbstractContextManager[o
     return restored
 
 
-def is_autocasting() -> bool:
-    """For use inside __torch_dispatch__, where autocast is masked."""
-    with torch.overrides.enable_reentrant_dispatch():
-        return bool(torch._C._is_any_autocast_enabled())
-
-
 def _autocast_keys_off() -> torch._C.DispatchKeySet:
     return torch._C._dispatch_tls_local_exclude_set() & _AUTOCAST_KEYS
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch._ops import OperatorBase, OpOverload
@@ -90,3 +91,13 @@ def entry_setting(*, exporting: bool) -> Iterator[None]:
 def holds_entries(module: str) -> bool:
     """Whether this module of torch's holds decompositions, and not the plumbing that calls them."""
     return module.startswith(("torch._decomp.", "torch._refs", "torch._inductor.decomposition"))
+
+
+def unmaterialized(table: Any) -> tuple[Any, Collection[OperatorBase] | None]:
+    """For torch's default table, whose first read visits every op in the process: the entries that it has so far.
+
+    It also stands for each custom composite op, but those returned beside it. For any other table they are None.
+    """
+    if type(table) is torch.export.CustomDecompTable and not table.has_materialized:
+        return table.decomp_table, table.deleted_custom_ops
+    return table, None

@@ -86,13 +86,13 @@ def _may_be_empty(alias: Alias) -> bool:
 
 def _overlaps_itself(alias: Alias) -> bool:
     """Whether it may. Refuses one that does."""
-    root = next(each for each in alias.path() if each in alias.storage.roots or each.parent is None)
+    root = next(each for each in alias.upwards() if each in alias.storage.roots or each.parent is None)
     by_strides = alias.repeats or alias.storage.by_address or not root.layout.is_dense
     answer = overlap.overlaps_itself(alias.layout) if by_strides else Answer.NO
     if answer is Answer.YES and _may_be_empty(alias):
         return True
     if answer is Answer.YES:
-        nodes = (each.node for each in alias.path())
+        nodes = (each.node for each in alias.upwards())
         views = [op_name(node.target) for node in nodes if node and node.op == "call_function"]
         raise Unsupported(
             f"It writes through {' -> '.join(reversed(views)) or 'an input'}, whose elements overlap, so the "

@@ -148,7 +148,7 @@ class Storages:
 
     def _shortened(self, alias: Alias) -> Alias:
         """A write costs one scatter for each step, so a long chain of slices becomes one."""
-        top = next(each for each in alias.path() if not each.depth)
+        top = next(each for each in alias.upwards() if not each.depth)
         steps = box(top.layout, alias.layout)
         if steps is None or len(steps) >= alias.depth:
             alias.depth = 0
@@ -210,7 +210,7 @@ def _as_in_eager(alias: Alias) -> Layout:
     layout = alias.layout
     past = sum(
         each.step.overshoot(each.above.layout, each.layout) * each.layout.dtype.itemsize
-        for each in alias.path()
+        for each in alias.upwards()
         if each.step
     )
     return layout.at(layout.size, layout.stride, layout.offset - past // layout.dtype.itemsize)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -37,12 +38,15 @@ class ViewTree(Generic[_Self, _Layout]):
             above = self.parent.layout
             self.inexact = self.parent.inexact or bool(self.step and above and self.step.deciding_sizes(above))
 
-    def path(self: _Self) -> list[_Self]:
+    def upwards(self: _Self) -> Iterator[_Self]:
         """This view, then each one above it."""
-        views = [self]
-        while views[-1].parent is not None:
-            views.append(views[-1].parent)
-        return views
+        view: _Self | None = self
+        while view is not None:
+            yield view
+            view = view.parent
+
+    def path(self: _Self) -> list[_Self]:
+        return list(self.upwards())
 
     def steps(self) -> tuple[Step, ...]:
         """From the top down, without those that only cut off gradients."""

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from refunc import _torch
 from refunc.aliasing import scan
 from refunc.calls import public
+from refunc.decompose.attention import fit_for_graph
 from refunc.decompose.engine import Engine
 from refunc.decompose.policy import Composites, Policy
 from refunc.decompose.table import Table, read_table
@@ -67,7 +68,8 @@ def run_stage(
         if idle and inplace and graph is module and example_inputs is None:
             return StageResult(graph, False)
         space = Workspace(graph, example_inputs, mode)
-        report = Report(False) if idle else space.run(Engine(_settled(policy, graph)), trusted=trusted)
+        engine = None if idle else Engine(fit_for_graph(_settled(policy, graph), module))
+        report = Report(False) if engine is None else space.run(engine, trusted=trusted)
         return StageResult(space.result(report.returned, functional=True, inplace=inplace), report.modified)
 
 

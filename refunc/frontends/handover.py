@@ -20,6 +20,7 @@ from refunc.calls import tally
 from refunc.decompose.policy import Policy
 from refunc.decompose.table import Table
 from refunc.driver import signature
+from refunc.driver.workspace import Workspace, working
 from refunc.errors import (
     FakeRunError,
     RefuncError,
@@ -30,6 +31,7 @@ from refunc.errors import (
     warn,
 )
 from refunc.frontends import dropout_fix
+from refunc.frontends.no_grad import detach_results, no_grad_regions, write_unseen_by_autograd
 from refunc.frontends.torch_faults import doubts, faults
 from refunc.ir.fakes import Fakes
 from refunc.ir.nested import leaves
@@ -136,6 +138,8 @@ def allow(cause: RefuncError | str, trace: AtenTrace | None) -> None:
 
     `trace` shows the writes that are left to torch. None says that there are none.
     """
+    if isinstance(cause, TorchFaultError):
+        raise cause
     if trace is not None and (fault := trace.fault()):
         raise _no_way(cause, refusal(*fault))
     for module in subgraphs.all_modules(trace.graph) if trace is not None else ():
@@ -154,14 +158,14 @@ def retraced(
     table: Table | None,
     triton_ops: bool = False,
     *,
-    generator: bool = True,
+    for_runtime: bool = False,
 ) -> ExportedProgram:
     """What torch's own method makes of a program, unless that is known to be wrong.
 
     `cause` is refunc's refusal, or for a program that has no write left, what only a trace can do.
     """
     module, trace = program.graph_module, None
-    if generator and (lost := lost_to_torch(module, retrace=True)):
+    if not for_runtime and (lost := lost_to_torch(module, retrace=True)):
         raise _no_way(cause, f"it would drop the unread random op {located(lost)}\n  and so change every later one.")
     if isinstance(cause, RefuncError):
         examples = [slot.meta.get("val") for slot in module.graph.find_nodes(op="placeholder")]
@@ -169,6 +173,7 @@ def retraced(
             trace = AtenTrace(interpreted(module), examples, Scope(module).fakes)
         except FakeRunError as error:
             raise cause from error
+    program = program if for_runtime else _with_no_grad_as_detach(program, cause)
     allow(cause, trace)
     with _torch.modes_restored():
         result = _torch.STOCK_RUN_DECOMPOSITIONS(program, None if table is None else dict(table), triton_ops)
@@ -189,11 +194,25 @@ def functionalized_by_torch(
     if any(node.target in policy.table or (policy.keep and policy.keep(node)) for node in writes):
         raise refused  # torch would remove these writes in its own way.
     try:
-        return retraced(program, refused, table, triton_ops, generator=not policy.for_runtime)
+        return retraced(program, refused, table, triton_ops, for_runtime=policy.for_runtime)
     except RefuncError:
         raise
     except Exception as error:
         raise refused from error
+
+
+def _with_no_grad_as_detach(program: ExportedProgram, cause: RefuncError | str) -> ExportedProgram:
+    """torch inlines a `no_grad` region and forgets it, so that gradients would pass."""
+    with working():
+        if not no_grad_regions(Scope(program.graph_module)):
+            return program
+        space = Workspace(program).with_values().with_markers()
+        scope = space.scope()
+        for region, tracked in no_grad_regions(scope).items():
+            if fault := write_unseen_by_autograd(aliases_of(scope), region, tracked):
+                raise _no_way(cause, refusal(region, fault))
+        detach_results(list(no_grad_regions(scope)))
+        return space.result()
 
 
 def _writes_back_in_turn(program: ExportedProgram) -> bool:

@@ -71,7 +71,7 @@ def run_decompositions(program: ExportedProgram, table: Table | None, triton_ops
         except Exception as error:
             reason = _reason(error)
         cause = reason if is_plainly_functional(program) else RefuncError(reason)
-        return handover.retraced(program, cause, table, triton_ops, generator=False)
+        return handover.retraced(program, cause, table, triton_ops, for_runtime=True)
 
 
 @calls.public

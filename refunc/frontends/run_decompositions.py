@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Iterable
 
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.fx import Node
 
 from refunc import _torch
+from refunc._torch import OpOverload
 from refunc.calls import public
 from refunc.decompose import defaults
 from refunc.decompose.policy import Composites, Guards, Policy
-from refunc.decompose.table import Entry, Operator, Table, is_stock
+from refunc.decompose.table import Entry, Table, is_stock
 from refunc.driver import module_calls
 from refunc.driver.early_writes import warn_of_early_writes
 from refunc.driver.run import run_stage
@@ -44,77 +43,67 @@ def run_decompositions(
     if not isinstance(program, ExportedProgram):
         raise InputError(f"expected an ExportedProgram; got {type(program).__name__}")
     warn_of_early_writes(program)
-    decomp_table = None if decomp_table is None else _applicable(decomp_table)
-    own = Policy(
-        tracer_tables.own_entries(decomp_table), guards=Guards.CHECKED, inlined=_is_inlined, for_runtime=for_runtime
-    )
+    lowering = _Lowering(decomp_table, decompose_custom_triton_ops, for_runtime)
     try:
-        return _lowered(program, own, decomp_table, decompose_custom_triton_ops)
+        return lowering.run(program)
     except UnsupportedWriteError as refusal:
-        if _needs_a_trace(program):  # With an empty table it would keep composite ops, which a DTensor cannot run.
-            return handover.functionalized_by_torch(
-                program, own, refusal, _for_torch(decomp_table), decompose_custom_triton_ops
-            )
-        functional = handover.functionalized_by_torch(program, own, refusal)
-    return _lowered(functional, own, decomp_table, decompose_custom_triton_ops)
+        return lowering.run_after(refusal, program)
 
 
-def _lowered(program: ExportedProgram, own: Policy, table: Table | None, triton_ops: bool) -> ExportedProgram:
-    """`own` holds the entries that are not torch's."""
-    if reason := _needs_a_trace(program):
-        functional = run_stage(program, None, own, mode=callers_mode()).graph
-        with contextlib.suppress(TorchFaultError), failures_explained():  # Then refunc lowers what it can.
-            return handover.retraced(functional, reason, _for_torch(table), triton_ops)
-    policy = dataclasses.replace(
-        own,
-        table=tracer_tables.originals(table),
-        composites=Composites.KEPT,
-        fallback=functools.partial(defaults.like_torch, whole_table=table is None, triton_ops=triton_ops),
-        as_torch=True,
-    )
-    result = run_stage(program, None, policy, mode=callers_mode()).graph
-    # The order of the nodes keeps an effect in place without tokens too. torch's method fails on one in some
-    # subgraphs, and leaves stale names in preserved call signatures.
-    if any(map(_has_ordered_effect, _targets(result))) and not _preserves_calls(result):
-        with contextlib.suppress(RuntimeError, TorchFaultError):
-            return handover.retraced(result, "it adds the tokens for ordered effects", {})
-    return result
+class _Lowering:
+    def __init__(self, table: Table | None, triton_ops: bool, for_runtime: bool) -> None:
+        self._table, self._triton_ops = table, triton_ops
+        so_far, self._whole_custom_ops = _torch.unmaterialized(table)
+        entries = tracer_tables.originals(so_far)
+        own = {op: entry for op, entry in entries.items() if not is_stock(op, entry)}
+        # Hosts' tables hold torch's own entries for hundreds of ops that write, and its method never calls them.
+        for op in [op for op in entries if isinstance(op, OpOverload) and _torch.schema(op).is_mutable]:
+            if op not in own or own[op] is _torch.registered_entry(op):
+                del entries[op]
+                own.pop(op, None)
+        self._own = Policy(
+            own, guards=Guards.CHECKED, inlined=lambda node: subgraphs.rule_of(node).inlined, for_runtime=for_runtime
+        )
+        self._whole = dataclasses.replace(
+            self._own, table=entries, composites=Composites.KEPT, fallback=self._unlisted, as_torch=True
+        )
 
+    def run(self, program: ExportedProgram) -> ExportedProgram:
+        if reason := _needs_a_trace(program):
+            functional = run_stage(program, None, self._own, mode=callers_mode()).graph
+            with contextlib.suppress(TorchFaultError), failures_explained():  # Then refunc lowers what it can.
+                return handover.retraced(
+                    functional, reason, self._for_torch(), self._triton_ops, for_runtime=self._own.for_runtime
+                )
+        result = run_stage(program, None, self._whole, mode=callers_mode()).graph
+        # The order of the nodes keeps an effect in place without tokens too. torch's method fails on one in some
+        # subgraphs, and leaves stale names in preserved call signatures.
+        if any(map(_has_ordered_effect, _targets(result))) and not module_calls.arguments(result.module_call_graph):
+            with contextlib.suppress(RuntimeError, TorchFaultError):
+                return handover.retraced(result, "it adds the tokens for ordered effects", {})
+        return result
 
-def _for_torch(table: Table | None) -> Table | None:
-    return None if table is None else tracer_tables.for_stock_tracer(table)
+    def run_after(self, refusal: UnsupportedWriteError, program: ExportedProgram) -> ExportedProgram:
+        if _needs_a_trace(program):  # With an empty table torch would keep composite ops, which a DTensor cannot run.
+            return handover.functionalized_by_torch(program, self._own, refusal, self._for_torch(), self._triton_ops)
+        return self.run(handover.functionalized_by_torch(program, self._own, refusal))
 
+    def _unlisted(self, op: OpOverload) -> list[Entry]:
+        implied = self._whole_custom_ops is not None and op.namespace != "aten" and op not in self._whole_custom_ops
+        return defaults.like_torch(op, whole_table=self._table is None or implied, triton_ops=self._triton_ops)
 
-def _is_inlined(region: Node) -> bool:
-    return subgraphs.rule_of(region).inlined
-
-
-def _applicable(table: Table) -> Table:
-    """Without torch's own entries for ops that write. Hosts' tables hold hundreds, and its method never calls them."""
-
-    def is_unused(op: Operator, entry: Entry) -> bool:
-        if not (isinstance(op, _torch.OpOverload) and _torch.schema(op).is_mutable):
-            return False
-        return is_stock(op, entry) or entry is _torch.registered_entry(op)
-
-    return {op: entry for op, entry in tracer_tables.originals(table).items() if not is_unused(op, entry)}
-
-
-def _nodes(program: ExportedProgram) -> list[Node]:
-    return [node for each in subgraphs.all_modules(program.graph_module) for node in each.graph.nodes]
+    def _for_torch(self) -> Table | None:
+        return None if self._table is None else tracer_tables.for_stock_tracer(self._table)
 
 
 def _targets(program: ExportedProgram) -> Iterable[object]:
-    return {id(node.target): node.target for node in _nodes(program) if node.op == "call_function"}.values()
-
-
-def _preserves_calls(program: ExportedProgram) -> bool:
-    return bool(module_calls.arguments(program.module_call_graph))
+    nodes = (node for each in subgraphs.all_modules(program.graph_module) for node in each.graph.nodes)
+    return {id(node.target): node.target for node in nodes if node.op == "call_function"}.values()
 
 
 def _has_ordered_effect(target: object) -> bool:
     """torch's form threads a token through such calls, from a new input to a new output."""
-    return isinstance(target, _torch.OpOverload | _torch.HigherOrderOperator) and _torch.has_side_effect(target)
+    return isinstance(target, OpOverload | _torch.HigherOrderOperator) and _torch.has_side_effect(target)
 
 
 def _needs_a_trace(program: ExportedProgram) -> str | None:

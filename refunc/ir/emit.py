@@ -14,7 +14,7 @@ from refunc.ir.draft import Draft
 from refunc.ir.layout import Layout, described, layout
 from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope
-from refunc.ir.sizes import Int, depends_on_data, example, same, same_shape
+from refunc.ir.sizes import Int, depends_on_data, example, never_negative, same, same_shape
 from refunc.ir.value import Argument, Target, Value
 
 aten = torch.ops.aten
@@ -56,7 +56,8 @@ def view(draft: Draft, op: Target, value: Value, *args: Argument, like: Layout |
         source = value if wanted is None else restride(draft, value, wanted)
         result = None if source.unsure else view_layout(draft.scope, op, source.layout, *args)
         if result is not None:
-            return draft.call(op, (source, *args), {}, result, source)
+            spelled = [list(map(never_negative, result.size))] if op is aten.view.default else args
+            return draft.call(op, (source, *spelled), {}, result, source)
     return draft.infer(op, copy(draft, value, value.layout.contiguous), *args)  # Only its offset was in the way.
 
 
@@ -67,7 +68,7 @@ def reshape(draft: Draft, value: Value, size: Sequence[Int], like: Layout | None
         return reshape(draft, value.inputs[0], size)
     if value.layout.is_contiguous and not value.unsure:
         result = value.layout.at(size, value.layout.fresh(size).stride, value.layout.offset)
-        return draft.call(aten.view.default, (value, list(size)), {}, result, value)
+        return draft.call(aten.view.default, (value, list(map(never_negative, size))), {}, result, value)
     return view(draft, aten.view.default, value, list(size), like=like)
 
 

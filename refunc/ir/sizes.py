@@ -67,3 +67,10 @@ def same_shape(a: Sequence[Int], b: Sequence[Int]) -> bool:
 def may_be_one(n: Int) -> bool:
     """Whether a dynamic size can be 1 at a call, though torch has traced the graph as if it could not."""
     return not isinstance(n, int) and not known(n != 1)
+
+
+def never_negative(n: Int) -> Int:
+    """A size to spell out. That of `x[2:]` is traced as s - 2, which is -1 where the slice is empty."""
+    if isinstance(n, int) or n.node.expr.is_nonnegative or depends_on_data(n) or known(n >= 0):
+        return n
+    return torch.sym_max(0, n)

@@ -202,7 +202,7 @@ class _Propagation:
                     node.meta.setdefault("val", None)
                 self.live[node] = None
             elif node.op == "placeholder":
-                self._store(node, self._input(node, examples))
+                self._store_input(node, examples)
             elif node.op == "get_attr":
                 self._store(node, self._own(self.scope.attribute(node)))
             else:
@@ -229,7 +229,7 @@ class _Propagation:
     def _snapshot(self, leaf: object) -> object:
         if not isinstance(leaf, torch.Tensor) or _torch.is_subclass(leaf):
             return leaf
-        return self.fakes.tensor(layout_of(leaf), leaf).requires_grad_(leaf.requires_grad and leaf.is_leaf)
+        return self.fakes.tensor(layout_of(leaf), leaf)
 
     def _own(self, leaf: object) -> object:
         if not isinstance(leaf, torch.Tensor):
@@ -242,7 +242,7 @@ class _Propagation:
     def _owned(self, value: object) -> object:
         return mapped(self._own, value) if leaves(value, torch.Tensor) else value
 
-    def _input(self, node: Node, examples: Mapping[Node, object]) -> object:
+    def _store_input(self, node: Node, examples: Mapping[Node, object]) -> None:
         sources = [self.inputs[node]] if node in self.inputs else []
         sources += [node.meta[key] for key in ("val", "example_value") if key in node.meta]
         sources += [examples[node]] if node in examples else []
@@ -253,11 +253,15 @@ class _Propagation:
             )
         given = next(iter(sources), None)
         if node in self.inputs and _torch.is_subclass(given):
-            return given if _torch.is_fake(given) else self.fakes.mode.from_tensor(given, static_shapes=True)
-        value = self._owned(given)
-        if isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex()):
-            value.requires_grad_(any(getattr(each, "requires_grad", False) for each in sources))
-        return value
+            self._store(
+                node, given if _torch.is_fake(given) else self.fakes.mode.from_tensor(given, static_shapes=True)
+            )
+            return
+        is_new = "val" not in node.meta
+        self._store(node, self._owned(given))
+        value = node.meta["val"]
+        if (is_new or node in self.changed) and any(getattr(each, "requires_grad", False) for each in sources):
+            value.requires_grad_(value.is_floating_point() or value.is_complex())
 
     def _result(self, node: Node) -> object:
         inner_changed = bool(subgraphs.name_of(node)) and self._run_subgraphs(node)

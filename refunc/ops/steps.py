@@ -20,7 +20,7 @@ from refunc.ir import emit
 from refunc.ir.draft import Draft
 from refunc.ir.layout import Layout, key_of
 from refunc.ir.scope import Scope
-from refunc.ir.sizes import Int, known, may_be_one, same
+from refunc.ir.sizes import Int, known, may_be_one, never_negative, same
 from refunc.ir.value import Argument, Target, Value
 
 aten = torch.ops.aten
@@ -219,7 +219,11 @@ class Squeeze(Reshape):
 
     def scatter(self, draft: Draft, parent: Value, updated: Value) -> Value:
         # Not `emit.reshape`, which trusts the traced shape of `updated`, and would drop a later view back to it.
-        return draft.infer(aten.reshape.default, updated, list(parent.layout.size))
+        result = draft.fakes.infer(aten.reshape.default, (updated.layout, list(parent.layout.size)), {})
+        spelled = list(map(never_negative, parent.layout.size))
+        return draft.call(
+            aten.reshape.default, (updated, spelled), {}, result.result, None if result.shares is None else updated
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,9 @@ from refunc.ir.layout import Layout, described
 from refunc.ir.nested import leaves, mapped
 from refunc.ir.scope import Scope
 from refunc.ir.sizes import SYMBOLIC
-from refunc.ops import effects
+from refunc.ops import effects, traits
+from refunc.ops.known_results import known_result
+from refunc.ops.traits import Trait
 
 _META = torch.device("meta")
 
@@ -42,8 +44,8 @@ class Screen:
         """False is only a doubt, which the fake kernel has to settle."""
         if self._casting and self._scope.mode_at(node).autocast:
             return False
-        args, kwargs = _torch.map_nodes(node.args, self._info), _torch.map_nodes(node.kwargs, self._info)
-        stored = self._info(node)
+        info = self._at_example if self._symbolic and traits.has(node, Trait.LOOPS_OVER_SIZES) else self._info
+        args, kwargs, stored = _torch.map_nodes(node.args, info), _torch.map_nodes(node.kwargs, info), info(node)
         if node.target is operator.getitem and isinstance(args[0], list | tuple):
             return isinstance(args[1], int) and -len(args[0]) <= args[1] < len(args[0]) and args[0][args[1]] == stored
         key = id(node.target), args, kwargs or None, *map(type, args), stored if type(stored) is Layout else node
@@ -54,6 +56,9 @@ class Screen:
             return verdict
         except TypeError:  # A list of results, or a slice, has no hash.
             return _gives(node, args, kwargs, stored)
+
+    def _at_example(self, node: Node) -> object:
+        return mapped(lambda leaf: getattr(leaf, "example", leaf), self._scope.info(node))
 
     def _sampled(self, node: Node) -> object:
         info = self._scope.info(node)
@@ -91,11 +96,17 @@ def _gives(node: Node, args: Any, kwargs: Any, stored: object) -> bool:
     devices = {each.device for each in layouts} | set(leaves((args, kwargs), torch.device))
     if op.namespace != "aten" or len(devices) > 1 or any(each.opaque is not None for each in layouts):
         return False
-    result = _on_meta(op, *_frozen((args, tuple(kwargs.items()))), torch.get_default_dtype())
+    result = _known(op, args) or _on_meta(op, *_frozen((args, tuple(kwargs.items()))), torch.get_default_dtype())
     if not (found := leaves(result, Layout)):
         return result == stored
     wanted = leaves(stored, Layout)
     return len(found) == len(wanted) and all(map(Layout.same_elements, found, wanted))
+
+
+def _known(op: OpOverload, args: Sequence[object]) -> object:
+    composite = op is torch.ops.aten.batch_norm.default
+    known = known_result(torch.ops.aten.native_batch_norm.default if composite else op, args, leaves(args, Layout))
+    return known and (known.result[0] if composite else known.result)
 
 
 def _is_arithmetic(node: Node) -> bool:

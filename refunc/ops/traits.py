@@ -38,6 +38,7 @@ class Trait(enum.Enum):
     READS_STORAGE = enum.auto()  # It counts from the start of the storage.
     TAKES_STRIDES = enum.auto()  # It finds its elements by strides that it is given.
     REQUIRES_STRIDES = enum.auto()  # Its kernel rejects some, though it is a view or in Core ATen.
+    LOOPS_OVER_SIZES = enum.auto()  # Even on meta tensors, it takes as long as its input is.
     ASSERTION = enum.auto()
     # How it writes.
     OVERWRITES = enum.auto()  # The old value does not matter.
@@ -81,6 +82,7 @@ TABLE: dict[str, tuple[Trait | HiddenWrite, ...]] = {
     "expand": (T.SPELLS_SHAPE,),
     "_unsafe_view item": (T.FIXED_RANK,),
     "dropout": (T.MAY_BE_INACTIVE,),
+    "gru lstm rnn_tanh rnn_relu": (T.LOOPS_OVER_SIZES,),
     "real imag": (T.PICKS_COMPONENT,),
     "t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ resize_as_ set_": (T.CHANGES_METADATA,),
     "as_strided_ resize_": (T.CHANGES_METADATA, T.TAKES_STRIDES),

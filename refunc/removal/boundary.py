@@ -15,16 +15,21 @@ from torch.fx import Node
 from refunc._torch import map_nodes
 from refunc.aliasing.regions import aliases_of
 from refunc.aliasing.storage import Alias, Storage
+from refunc.errors import TorchFaultError, refusal
 from refunc.ir import emit
 from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves, mapped
 from refunc.ir.value import Arguments, Value
 from refunc.removal.contents import Contents
 from refunc.removal.environment import Environment
-from refunc.removal.exits import AsMutations, AsResults, CopyBack, Exit
+from refunc.removal.exits import AsMutations, AsResults, CopyBack, Discarded, Exit
 from refunc.removal.plan import Binding
 
 aten = torch.ops.aten
+_TWO_HISTORIES = (
+    "It gives a gradient to a `detach` that is returned, and that shares its storage with an input or another output. "
+    "Without a write, one storage cannot have two histories. Return a clone of it."
+)
 
 
 def finish(env: Environment, operands: dict[Node, Binding], exit: Exit) -> list[Node]:
@@ -75,7 +80,10 @@ class _Boundary:
         storage = alias.storage
         with self.draft.after(self.draft.now, contents.last_write):
             own_history = alias.detached is not None and self.env.scope.grad_inputs and contents.read(alias).grad
-            if storage.external and (isinstance(self.exit, CopyBack) or not storage.written) and not own_history:
+            shows_input = storage.external and (isinstance(self.exit, CopyBack) or not storage.written)
+            if own_history and not isinstance(self.exit, Discarded) and (shows_input or self.counts[storage] > 1):
+                raise TorchFaultError(refusal(contents.last_write or storage.owner, _TWO_HISTORIES))
+            if shows_input and not own_history:
                 # A view of the input itself sees the write-back, and aliases the input as eager's does.
                 roots = [each for each in alias.path() if each in storage.roots]
                 if roots:

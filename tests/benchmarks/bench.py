@@ -19,6 +19,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from aot import aot
 from cases import workloads
 from lowering import lowering
 from oracle import assert_no_writes, assert_same_call, aten, copies, module, run_aot
@@ -188,7 +189,9 @@ def run_times(rounds):
     report("recurrence at width 1,024, beside the retrace", refunc.functionalize(graph), retrace(graph, args), args)
 
 
-PARTS = {each.__name__: each for each in (lowering, against_the_retrace, entry_points, scaling, run_times, reinplacing)}
+PARTS = {
+    each.__name__: each for each in (lowering, aot, against_the_retrace, entry_points, scaling, run_times, reinplacing)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

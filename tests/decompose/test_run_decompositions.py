@@ -268,3 +268,64 @@ def test_recurrent_layer_keeps_a_dynamic_length(kind, layer):
     assert kind in ops(whole) and "while_loop" in ops(opened)
     for result in (whole, opened):
         assert_same_module(model, result, (torch.randn(8, 2, 3),), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("unread", [lambda x: torch.rand(2), lambda x: torch.randn_like(x).exp().sum().neg()])
+def test_an_unread_random_op_stays_beside_a_vmap(unread):
+    def forward(self, x):
+        rows = torch.vmap(lambda row: row.cumsum(0))(x)
+        unread(x)
+        return rows + torch.rand(3)
+
+    args = (torch.randn(2, 3),)
+    assert_same_module(module(forward), refunc.run_decompositions(torch.export.export(module(forward), args)), args)
+
+
+def test_narrow_at_a_start_from_the_data_becomes_a_slice():
+    model, x = module(lambda self, x, start: x.narrow(0, start.item(), 2) + 1), torch.randn(8)
+    result = lowered(torch.export.export(model, (x, torch.tensor(1))))
+    assert "narrow" not in ops(result)
+    assert_same_module(model, lowered(reloaded(result)), *((x, torch.tensor(start)) for start in (0, 6, -2, -5)))
+
+
+def test_a_condition_on_the_data_keeps_its_symbol():
+    model = module(lambda self, x: (x.sum() > 0).item())
+    program = torch.export.export(model, (torch.ones(2),))
+    result = lowered(program)
+    assert result.range_constraints == program.range_constraints
+    assert [reloaded(result).module()(torch.full((2,), n)) for n in (1.0, -1.0)] == [True, False]
+
+
+def test_the_range_of_a_size_that_an_entry_brings_holds_every_value():
+    def total(x, dtype=None):
+        return x[x != 0].cumsum(0).abs().mul(0).sum(0) + x.sum(0)
+
+    model, shapes = module(lambda self, x: x.sum()), ({0: Dim("length", max=9)},)
+    result = lowered(torch.export.export(model, (torch.ones(4),), dynamic_shapes=shapes), {aten.sum.default: total})
+    (found,) = (bounds for symbol, bounds in result.range_constraints.items() if str(symbol).startswith("u"))
+    assert found.lower <= 0 and found.upper >= 9
+    assert_same_module(model, result, (torch.zeros(3),), (torch.ones(9),))
+
+
+def test_constants_come_after_the_buffers():
+    model = module(lambda self, x: x * self.scale + self.steps.add_(x), scale=torch.ones(2), steps=torch.zeros(2))
+    result = lowered(torch.export.export(model, (torch.ones(2),)))
+    assert [spec.kind.name for spec in result.graph_signature.input_specs] == [
+        "BUFFER",
+        "CONSTANT_TENSOR",
+        "USER_INPUT",
+    ]
+
+
+def test_the_default_table_is_not_materialized_but_counts_for_custom_ops():
+    with torch.library._scoped_library("lowering", "FRAGMENT") as library:
+        for name in ("kept", "gone"):
+            library.define(f"{name}(Tensor x) -> Tensor")
+            library.impl(name, lambda x: x.sin(), "CompositeImplicitAutograd")
+        model, table = (
+            module(lambda self, x: torch.ops.lowering.kept(torch.ops.lowering.gone(x))),
+            torch.export.default_decompositions(),
+        )
+        del table[torch.ops.lowering.kept.default]
+        assert ops(lowered(torch.export.export(model, (torch.ones(2),)), table)) == ["sin", "kept"]
+        assert not table.has_materialized

@@ -1,5 +1,8 @@
 """`compare`."""
 
+import concurrent.futures
+import time
+
 import pytest
 import torch
 from cases import two_writes
@@ -47,3 +50,35 @@ def test_half_precision_complex_outputs_are_compared():
     refunc.compare(torch.Tensor.chalf, torch.Tensor.chalf, (torch.ones(2),))
     with pytest.raises(refunc.MismatchError):
         refunc.compare(torch.Tensor.chalf, lambda x: (x * 2).chalf(), (torch.ones(2),))
+
+
+@pytest.mark.parametrize(
+    ("reference", "candidate"),
+    [
+        (lambda x: {"a": x, "b": -x}, lambda x: {"b": x, "a": -x}),
+        (lambda x: {"a": x}, lambda x: {"b": x}),
+        (lambda x: ((x, x), x), lambda x: (x, (x, x))),
+        (lambda x: {"a": x, "b": x}, lambda x: (x, x)),
+    ],
+)
+def test_another_structure_is_a_mismatch(reference, candidate):
+    with pytest.raises(refunc.MismatchError, match="output"):
+        refunc.compare(reference, candidate, (torch.ones(2),))
+
+
+def test_keys_may_come_in_any_order_and_a_graph_may_be_flat():
+    def reference(x):
+        return {"a": x + 1, "b": -x}
+
+    refunc.compare(reference, lambda x: {"b": -x, "a": x + 1}, (torch.ones(2),))
+    refunc.compare(reference, torch.fx.symbolic_trace(lambda x: (x + 1, -x)), (torch.ones(2),))
+
+
+def test_threads_take_turns_with_the_generator():
+    def slow(x):
+        time.sleep(0.01)
+        return torch.rand_like(x)
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: refunc.compare(slow, slow, (torch.ones(2),)), range(12)))
+    assert not torch.are_deterministic_algorithms_enabled()

@@ -189,6 +189,7 @@ def test_attention_trains_in_core_ops_and_in_place():
     program = check(make, data=data, decompositions=core_aten_decompositions())
     assert [node.target for node in calls(program) if torch.Tag.core not in node.target.tags] == []
     assert not refunc.reinplace(program).graph_signature.parameters_to_mutate
+    assert not any("attention" in name for name in ops(check(make, data=data, then=refunc.run_decompositions)))
 
 
 def test_a_recurrent_layer_which_caches_its_weights():

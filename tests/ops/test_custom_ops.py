@@ -4,7 +4,18 @@ import contextlib
 
 import pytest
 import torch
-from oracle import assert_no_writes, assert_refused, assert_same_call, check, check_export, module, ops, trace
+from oracle import (
+    assert_no_writes,
+    assert_refused,
+    assert_same_call,
+    assert_same_module,
+    check,
+    check_export,
+    module,
+    ops,
+    reloaded,
+    trace,
+)
 from torch._dynamo.decorators import leaf_function
 
 import refunc
@@ -132,3 +143,21 @@ def test_arguments_that_overlap_beside_a_kept_write_are_right_or_refused():
     x = torch.randn(3)
     with contextlib.suppress(refunc.UnsupportedWriteError):
         assert_same_call(step, refunc.functionalize(trace(step, x), keep=[torch.ops.aten.relu_]), (x,))
+
+
+@torch.library.custom_op("refunc_tests::rotate_", mutates_args=("rows",))
+def rotate_(rows: torch.Tensor) -> None:
+    rows.copy_(rows.flip(-1))
+
+
+@pytest.mark.parametrize("part", [lambda y: y[:, 1:4], lambda y: y[1], lambda y: y.t()[2:]])
+def test_reinplace_leaves_no_clone_around_a_custom_op(part):
+    def forward(self, x):
+        y = x.sin()
+        rotate_(part(y))
+        return y.sum(0)
+
+    x = torch.randn(3, 5)
+    back = refunc.reinplace(reloaded(refunc.export(module(forward), (x,))))
+    assert "rotate_" in ops(back) and "clone" not in ops(back)
+    assert_same_module(module(forward), back, (x,), (torch.randn(5, 3).t(),))

@@ -415,3 +415,17 @@ def test_bad_arguments_are_named():
         refunc.reinplace(torch.nn.ReLU())
     with pytest.raises(refunc.RefuncError, match="no fake values"):
         refunc.reinplace(torch.fx.symbolic_trace(torch.nn.ReLU()))
+
+
+def test_a_slice_whose_length_has_no_stated_maximum_is_written_in_place():
+    def forward(self, x):
+        self.history[:, 1 : 1 + x.size(1)] += x
+        return self.history.sum(1)
+
+    def build():
+        return module(forward, {"history": torch.zeros(2, 12)})
+
+    program = refunc.export(build(), (torch.ones(2, 3),), dynamic_shapes=({1: torch.export.Dim.DYNAMIC},))
+    back = refunc.reinplace(program)
+    assert not back.graph_signature.buffers_to_mutate
+    assert_same_module(build(), back, (torch.ones(2, 3),), (torch.ones(2, 7),))

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
-from oracle import check_export
+from oracle import check_export, module
 from torch.export import Dim
+
+import refunc
 
 
 def test_writes_at_dynamic_positions():
@@ -80,3 +82,13 @@ def test_reshape_that_copies_though_the_fake_kernel_would_view():
         return flat
 
     check_export(forward, (torch.randn(8, 4, 1, 1),), (torch.randn(3, 4, 1, 1),), dynamic_shapes=({0: Dim.AUTO},))
+
+
+def test_a_squeeze_of_a_slice_that_is_empty_at_size_one():
+    def forward(self, x):
+        y = x + 1
+        y[2:].squeeze(0).flatten().add_(1)
+        return y
+
+    program = torch.export.export(module(forward), (torch.ones(6, 0),), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    assert refunc.functionalize(program).module()(torch.ones(1, 0)).shape == (1, 0)

@@ -50,3 +50,33 @@ def test_comparison_in_place_leaves_a_gradient_of_zero():
 def test_zero_keeps_its_sign(write, x):
     model = on_a_copy(write)
     assert repr(refunc.export(model, (x,)).module()(x).tolist()) == repr(model(x).tolist())
+
+
+def test_a_returned_detach_cannot_keep_both_its_storage_and_its_gradient():
+    def program(x, w, shared):
+        y = x.sin()
+        detached = y.detach().add_(w)
+        return (y, detached) if shared else (detached,)
+
+    args = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    with pytest.raises(refunc.UnsupportedWriteError, match="Return a clone"):
+        refunc.export(module(lambda self, x, w: program(x, w, True)), args)
+    (result,) = refunc.export(module(lambda self, x, w: program(x, w, False)), args).module()(*args)
+    assert torch.autograd.grad(result.sum(), args[1])[0].tolist() == [1, 1]
+
+
+def test_no_grad_holds_where_torch_removes_the_writes():
+    def forward(self, x, writes):
+        y = x.sin()
+        with torch.no_grad():
+            scale = y.clamp_(max=0.5) if writes else y.cos()
+        rows = torch.vmap(lambda row: row.clone().view(3, 1).mul_(2).view(3))(y)
+        return (rows * scale).sum()
+
+    x = torch.randn(2, 3, requires_grad=True)
+    model = module(lambda self, x: forward(self, x, False))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each(x), x) for each in (refunc.export(model, (x,)).module(), model))
+    )
+    with pytest.raises(refunc.UnsupportedWriteError, match="differentiate this write"):
+        refunc.export(module(lambda self, x: forward(self, x, True)), (x,))

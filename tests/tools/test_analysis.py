@@ -1,6 +1,7 @@
 """`analyze`."""
 
 import networkx as nx
+import pytest
 import torch
 from cases import two_writes
 
@@ -39,3 +40,13 @@ def test_decisions_give_the_form_the_scatters_and_each_copy_with_its_reason():
     _, scaled, copied = refunc.analyze(graph).decisions().splitlines()
     assert scaled.split() == ["mul_", "aten.mul.Tensor", "aten.select_scatter.default", "-"]
     assert "aten.clone.default: an output must not share storage" in copied
+
+
+@pytest.mark.parametrize("ask", [refunc.Analysis.decisions, refunc.Analysis.copies, refunc.Analysis._repr_html_])
+def test_an_analysis_refuses_once_its_graph_has_been_edited(ask):
+    program = torch.export.export(torch.nn.Sequential(torch.nn.Tanh(), torch.nn.ReLU(inplace=True)), (torch.ones(2),))
+    analysis = refunc.analyze(program)
+    assert ask(analysis)
+    refunc.functionalize(program, inplace=True)
+    with pytest.raises(refunc.RefuncError, match="edited since"):
+        ask(analysis)
