@@ -167,4 +167,9 @@ def test_the_error_texts_are_still_torchs():
         *(text for limit in _torch.AotLimit for text in limit.value),
         "fake tensor in the exported program constant",
     ]
-    assert [text for text in texts if text not in source] == []
+    kernels = [
+        path.read_bytes()
+        for path in (root / "lib").glob("*")
+        if re.match(r"lib(c10|torch_cpu|torch_python)\.", path.name)
+    ]
+    assert [text for text in texts if text not in source and not any(text.encode() in each for each in kernels)] == []

@@ -39,27 +39,33 @@ def of_regions(scope: Scope, regions: Sequence[Region], storages: Sequence[Stora
     """`settled` are the calls whose aliasing at other sizes the graph follows by itself."""
     found = Assumptions()
     deciding = [storage.owner for storage in storages if storage.by_address and storage.writes]
-    unexamined = set(view_or_copy.choices_in(scope))
-    for region in regions if unexamined else ():
-        choices = [node for node in (*region.nodes, *region.readers) if node in unexamined]
-        unexamined.difference_update(choices)
-        for node in choices:
-            if len(choices) > _MOST_EXAMINED or view_or_copy.choice_shows(scope, node):
-                deciding.append(node.all_input_nodes[0])
-                if node not in settled and (obstacles := view_or_copy.obstacles_to_a_view(scope, node)) is not None:
-                    found.copies[node] = obstacles
+    for node in _choices_that_show(scope, regions):
+        deciding.append(node.all_input_nodes[0])
+        if node not in settled and (obstacles := view_or_copy.obstacles_to_a_view(scope, node)) is not None:
+            found.copies[node] = obstacles
     if deciding and (strided := view_or_copy.strided_at_size_one(scope)):
         found.copies.update({node: strided[node] for node in _behind(deciding) if node in strided})
-    for node, _ in inputs_behind(scope, deciding):
-        found.strides[node] = scope.layout(node)
+    found.strides.update({node: scope.layout(node) for node, _ in inputs_behind(scope, deciding)})
     for storage in storages:
-        offset = storage.roots[0].layout.offset
-        if storage.by_offset and storage.writes and storage.owner.op == "placeholder" and isinstance(offset, int):
-            found.offsets[storage.owner] = offset
+        _note_offset(storage, found)
         if len(storage.roots) > 1:
             _note_shared_inputs(scope, storage, found)
     found.not_one.extend(size_one.squeezed_before_writes(scope, storages))
     return found
+
+
+def _choices_that_show(scope: Scope, regions: Sequence[Region]) -> Iterator[Node]:
+    unexamined = set(view_or_copy.choices_in(scope))
+    for region in regions if unexamined else ():
+        choices = [node for node in (*region.nodes, *region.readers) if node in unexamined]
+        unexamined.difference_update(choices)
+        yield from (n for n in choices if len(choices) > _MOST_EXAMINED or view_or_copy.choice_shows(scope, n))
+
+
+def _note_offset(storage: Storage, found: Assumptions) -> None:
+    offset = storage.roots[0].layout.offset
+    if storage.by_offset and storage.writes and storage.owner.op == "placeholder" and isinstance(offset, int):
+        found.offsets[storage.owner] = offset
 
 
 def stride_message(node: Node) -> str:

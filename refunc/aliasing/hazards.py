@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from refunc.errors import Unsupported, op_name
 from refunc.ir import overlap
 from refunc.ir.emit import expanded
 from refunc.ir.lattice import Answer
+from refunc.ir.nested import leaves
 from refunc.ir.sizes import depends_on_data, example, known
 from refunc.ops import custom_ops, effects, functional_forms, traits
 from refunc.ops.steps import Permute, Select, Slice
@@ -46,37 +47,44 @@ class Verdict(NamedTuple):
 
 def check(op: OpOverload, uses: Sequence[Use], one_value: bool) -> Verdict:
     """Refuse a write that is undefined. `one_value` says that every operand but the target is a single number."""
-    idempotent = one_value and traits.has(op, Trait.IDEMPOTENT)
+    written = () if one_value and traits.has(op, Trait.IDEMPOTENT) else (use.alias for use in uses if use.written)
+    in_turn, doubts = False, [Doubt(alias, None) for alias in written if _overlaps_itself(alias)]
+    for target, other in _meetings(uses):
+        if _is_foreach(op) and None not in (target.position, other.position) and target.position != other.position:
+            in_turn = True
+        elif doubt := _judge(op, target, other):
+            doubts.append(doubt)
+    if any(map(_passes_another_dtype, leaves(doubts, Alias))):
+        raise Unsupported("It may overlap an argument that is viewed as another dtype. Pass a clone as that argument.")
+    return Verdict(in_turn, doubts)
+
+
+def _meetings(uses: Sequence[Use]) -> Iterator[tuple[Use, Use]]:
+    """Each tensor that is written, with each other one that it may overlap."""
     by_storage = collections.defaultdict(list)
-    in_turn, doubts = False, []
     for use in uses:
         by_storage[use.alias.storage].append(use)
-        if use.written and not idempotent and _overlaps_itself(use.alias):
-            doubts.append(Doubt(use.alias, None))
     for group in by_storage.values():
         for pair in overlap.neighbours([use.alias.layout for use in group]):
             target, other = sorted((group[index] for index in pair), key=lambda use: not use.written)
-            if not target.written:
-                continue
-            if _is_foreach(op) and None not in (target.position, other.position) and target.position != other.position:
-                in_turn = True
-                continue
-            answer = _conflict(op, target, other)
-            if answer is Answer.YES and (_may_be_empty(target.alias) or _may_be_empty(other.alias)):
-                answer = Answer.UNKNOWN
-            if answer is Answer.YES:
-                raise Unsupported(
-                    f"Its argument `{other.argument}` overlaps the tensor that it writes, so the result "
-                    "depends on the order of the writes. Pass a clone as that argument."
-                )
-            elementwise = _is_elementwise(op) and not other.written
-            eager_checks = elementwise and target.alias.layout.is_dense and other.alias.layout.is_dense
-            if answer is Answer.UNKNOWN and not eager_checks:
-                doubts.append(Doubt(target.alias, other.alias, elementwise))
-    aliases = (alias for doubt in doubts for alias in (doubt.target, doubt.operand) if alias)
-    if any(each.layout.dtype.itemsize != each.storage.base.layout.dtype.itemsize for a in aliases for each in a.path()):
-        raise Unsupported("It may overlap an argument that is viewed as another dtype. Pass a clone as that argument.")
-    return Verdict(in_turn, doubts)
+            if target.written:
+                yield target, other
+
+
+def _judge(op: OpOverload, target: Use, other: Use) -> Doubt | None:
+    answer = _conflict(op, target, other)
+    if answer is Answer.YES and not (_may_be_empty(target.alias) or _may_be_empty(other.alias)):
+        raise Unsupported(
+            f"Its argument `{other.argument}` overlaps the tensor that it writes, so the result "
+            "depends on the order of the writes. Pass a clone as that argument."
+        )
+    elementwise = _is_elementwise(op) and not other.written
+    eager_checks = elementwise and target.alias.layout.is_dense and other.alias.layout.is_dense
+    return None if answer is Answer.NO or eager_checks else Doubt(target.alias, other.alias, elementwise)
+
+
+def _passes_another_dtype(alias: Alias) -> bool:
+    return any(each.layout.dtype.itemsize != alias.storage.base.layout.dtype.itemsize for each in alias.upwards())
 
 
 def _may_be_empty(alias: Alias) -> bool:

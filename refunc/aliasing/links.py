@@ -112,11 +112,7 @@ def _never_aliases(op: OpOverload) -> bool:
 def _links(scope: Scope, node: Node, op: OpOverload | None) -> Link | list[Link | None] | None:
     if op is not None and effects.signature(op).written:
         return _write_links(node, op)
-    if (op is not None and _never_aliases(op)) or ("val" not in node.meta and not node.users):
-        return None
-    if picked(scope, node) or not leaves(scope.info(node), Layout):
-        return None
-    if _is_only_pick_by_name(node) or (op is aten.detach.default and _is_only_handle(scope, node)):
+    if _owns_its_results(scope, node, op):
         return None
     if op in view_rules.RULES and node.args:
         every = _steps_by_rule(op, scope.infos(node.args), scope.infos(node.kwargs), scope.info(node))
@@ -126,10 +122,22 @@ def _links(scope: Scope, node: Node, op: OpOverload | None) -> Link | list[Link 
     if op is not None and effects.signature(op).hides_view:
         doubt = Unknown(arguments, "it may return a view, though its schema does not say so")
         return doubt if effects.may_return_view(scope, node, op) else None
-    if op is not None and not _torch.is_composite(op):
-        declared = any(result.alias_info for result in _torch.schema(op).returns)
-        if not declared and not _values_share(node, arguments):
-            return None
+    if op is not None and not (
+        _torch.is_composite(op) or _torch.declares_aliasing(op) or _values_share(node, arguments)
+    ):
+        return None
+    return _links_by_running(scope, node, arguments)
+
+
+def _owns_its_results(scope: Scope, node: Node, op: OpOverload | None) -> bool:
+    if (op is not None and _never_aliases(op)) or ("val" not in node.meta and not node.users):
+        return True
+    if picked(scope, node) or not leaves(scope.info(node), Layout):
+        return True
+    return _is_only_pick_by_name(node) or (op is aten.detach.default and _is_only_handle(scope, node))
+
+
+def _links_by_running(scope: Scope, node: Node, arguments: tuple[Node, ...]) -> Link | list[Link | None] | None:
     if effects.is_transform(node.target):  # vmap and the like wrap and unwrap their tensors.
         return None if _is_only_handle(scope, node) else Unknown(arguments, "it is a torch.func transform")
     if effects.kind_of(node) is Kind.UNKNOWN:

@@ -21,7 +21,7 @@ from refunc.ir.layout import Info, Layout
 from refunc.ir.nested import leaves, mapped
 from refunc.ir.scope import Scope
 from refunc.ir.sizes import same
-from refunc.ir.value import Value
+from refunc.ir.value import Argument, Arguments, Value
 from refunc.ops import effects, traits
 from refunc.ops.traits import Trait
 
@@ -48,21 +48,31 @@ def _decomposed(builder: Builder, sweep: Substitution, node: Node, loose_outputs
         fragment = builder.for_node(scope, node, op, call)
         if fragment is not None and _layout_matters(scope, node, fragment.result, loose_outputs):
             fragment = builder.for_node(scope, node, op, call, like=scope.info(node))
-    if fragment is None:
-        return None
     written = written_in_place(scope) if builder.policy.keep and not builder.is_nested else ()
-    shares = bool(written) and _is_view(scope, node, op)
-    if shares and not fragment.returns_views and _any_in(scope, aliases_of(scope).sources(node), written):
-        return None  # A copy would miss the writes that are kept.
+    if fragment is None or _would_miss_writes(scope, node, op, fragment, written):
+        return None
     _rule_out_size_one(scope, node, fragment)
-    result = sweep.inline(node, fragment, inputs)
-    owners = {each.owner for each in leaves(inputs, Value)}
+    return _with_storage_of_its_own(sweep, node, op, sweep.inline(node, fragment, inputs), inputs, written)
+
+
+def _would_miss_writes(
+    scope: Scope, node: Node, op: Operator, fragment: Fragment, written: Collection[Hashable]
+) -> bool:
+    """A copy in the place of a view does not see the writes that are kept."""
+    copies = bool(written) and _is_view(scope, node, op) and not fragment.returns_views
+    return copies and _any_in(scope, aliases_of(scope).sources(node), written)
+
+
+def _with_storage_of_its_own(
+    sweep: Substitution, node: Node, op: Operator, result: Argument, inputs: Arguments, written: Collection[Hashable]
+) -> Replacement | None:
+    """The op gave a new tensor, so neither an output nor a later write may reach the entry's argument through it."""
+    scope, owners = sweep.scope, {each.owner for each in leaves(inputs, Value)}
     borrowed = [each for each in leaves(result, Value) if each.owner in owners and isinstance(each.info, Layout)]
     if not borrowed or _is_view(scope, node, op):
         return Replacement(result)
     if not (aliases_of(scope).escapes(node) or _any_in(scope, node.all_input_nodes, written)):
         return Replacement(result)
-    # The op gave a new tensor, so neither an output nor a later write may reach the entry's argument through it.
     if op is torch.ops.aten.clone.default:
         return None
     copies = {each: emit.copy(sweep.draft, each, each.layout.dense) for each in borrowed}

@@ -55,24 +55,7 @@ def drop_stride_copies(scope: Scope, exit: Exit, returned: Sequence[Node]) -> bo
     if not clones:
         return False
     state = [*returned, *(exit.declared if isinstance(exit, AsMutations) else ())]
-    written = written_in_place(scope) | {scope.inputs[node].allocation for node in state}
-    # Every decision is taken on the graph as it stands, with the layouts that the earlier ones leave.
-    layouts: dict[Node, Info] = {}
-    standing: dict[Node, Node] = {}
-    for node in sorted(clones, key=scope.position.__getitem__):
-        source = standing.get(node.all_input_nodes[0], node.all_input_nodes[0])
-        returned_twice = _is_output(node) and any(
-            standing[each] is source and _is_output(each) for each in source.users if each in standing
-        )
-        if (
-            returned_twice
-            or not _may_stand_for(source, node, inputs_too=True)
-            or _is_written(scope, (source, node), written)
-        ):
-            continue
-        if (changed := _without_copy(scope, node, layouts)) is not None:
-            layouts |= changed
-            standing[node] = source
+    standing, layouts = _needless(scope, clones, written_in_place(scope) | {scope.inputs[n].allocation for n in state})
     for node, info in layouts.items():
         node.meta["val"] = scope.fakes.materialize(info)
         node.meta.pop("tensor_meta", None)
@@ -82,13 +65,31 @@ def drop_stride_copies(scope: Scope, exit: Exit, returned: Sequence[Node]) -> bo
     return bool(standing)
 
 
+def _needless(
+    scope: Scope, clones: list[Node], written: Collection[Hashable]
+) -> tuple[dict[Node, Node], dict[Node, Info]]:
+    """What stands for each clone that can go, and the layouts that change. It edits nothing."""
+    layouts: dict[Node, Info] = {}
+    standing: dict[Node, Node] = {}
+    outputs = set(scope.graph.output_node().all_input_nodes)  # A signature knows each by its name.
+    for node in sorted(clones, key=scope.position.__getitem__):
+        source = standing.get(node.all_input_nodes[0], node.all_input_nodes[0])
+        if {source, node} <= outputs or _is_written(scope, (source, node), written):
+            continue
+        if (changed := _without_copy(scope, node, layouts)) is not None:
+            layouts |= changed
+            standing[node] = source
+            outputs.update([source] if node in outputs else ())
+    return standing, layouts
+
+
 def _is_output(node: Node) -> bool:
     return any(user.op == "output" for user in node.users)
 
 
-def _may_stand_for(source: Node, node: Node, *, inputs_too: bool = False) -> bool:
+def _may_stand_for(source: Node, node: Node) -> bool:
     """A signature knows an output by its name, and a subgraph may not return its operand."""
-    return not _is_output(node) or ((inputs_too or source.op == "call_function") and not _is_output(source))
+    return not _is_output(node) or (source.op == "call_function" and not _is_output(source))
 
 
 def _is_written(scope: Scope, nodes: Sequence[Node], written: Collection[Hashable]) -> bool:

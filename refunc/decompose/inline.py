@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -83,29 +84,13 @@ def _dissolve_all(module: GraphModule, inlined: set[Node], tracked: set[Node]) -
 
 def _dissolve(module: GraphModule, region: Node, *, detach: bool) -> list[Node]:
     """Returns the nodes that stand for the results which are read. They take the names of the `getitem`s."""
-    graph, flow = module.graph, subgraphs.flow_of(region)
-    body = subgraphs.body_of(flow.bodies[0])
-    moved = dict(zip(body.graph.find_nodes(op="placeholder"), flow.operands))
-    fresh: set[Node] = set()
+    graph, flow, standing = module.graph, subgraphs.flow_of(region), []
     with graph.inserting_before(region):
-        for node in body.graph.nodes:
-            if _torch.is_tracepoint(node):  # torch forgets to remove these from a region. They return their arguments.
-                passed = _torch.map_nodes(node.args, moved.__getitem__)
-                moved.update({pick: passed[pick.args[1]] for pick in node.users})
-            elif node not in moved and node.op != "output":
-                moved[node] = copied = graph.node_copy(node, moved.__getitem__)
-                fresh.add(copied)
-                if node.op == "get_attr":
-                    names = (f"{node.name}_{number}" for number in itertools.count())
-                    copied.target = name = next(name for name in names if not hasattr(module, name))
-                    setattr(module, name, effects.attribute_of(node))
-        results, standing = _torch.map_nodes(subgraphs.results_of(body), moved.__getitem__), []
+        results, fresh = _copy_body(module, flow)
         for pick in list(region.users):
             result = results[pick.args[1]]
             if detach and result in fresh and torch.is_tensor(result.meta.get("val")):
-                source, result = result, graph.call_function(torch.ops.aten.detach.default, (result,))
-                result.meta.update({key: each for key, each in source.meta.items() if key != "unbacked_bindings"})
-                fresh.add(result)
+                fresh.add(result := detached(result))
             for user in list(pick.users):
                 swap = {each: result if each is pick else each for each in user.all_input_nodes}
                 user.args, user.kwargs = _torch.map_nodes((user.args, user.kwargs), swap.__getitem__)
@@ -118,3 +103,29 @@ def _dissolve(module: GraphModule, region: Node, *, detach: bool) -> list[Node]:
     if not flow.bodies[0].users:
         graph.erase_node(flow.bodies[0])
     return standing
+
+
+def detached(source: Node) -> Node:
+    """A `detach` of the node, at its graph's point of insertion."""
+    node = source.graph.call_function(torch.ops.aten.detach.default, (source,))
+    node.meta.update({key: each for key, each in source.meta.items() if key != "unbacked_bindings"})
+    return node
+
+
+def _copy_body(module: GraphModule, flow: subgraphs.Flow) -> tuple[Any, set[Node]]:
+    """Returns the body's results, and the nodes that are new."""
+    body = subgraphs.body_of(flow.bodies[0])
+    moved = dict(zip(body.graph.find_nodes(op="placeholder"), flow.operands))
+    fresh: set[Node] = set()
+    for node in body.graph.nodes:
+        if _torch.is_tracepoint(node):  # torch forgets to remove these from a region. They return their arguments.
+            passed = _torch.map_nodes(node.args, moved.__getitem__)
+            moved.update({pick: passed[pick.args[1]] for pick in node.users})
+        elif node not in moved and node.op != "output":
+            moved[node] = copied = module.graph.node_copy(node, moved.__getitem__)
+            fresh.add(copied)
+            if node.op == "get_attr":
+                names = (f"{node.name}_{number}" for number in itertools.count())
+                copied.target = name = next(name for name in names if not hasattr(module, name))
+                setattr(module, name, effects.attribute_of(node))
+    return _torch.map_nodes(subgraphs.results_of(body), moved.__getitem__), fresh

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from refunc.aliasing.graph import AliasGraph
+from refunc.decompose.inline import detached
 from refunc.ir.scope import Scope, is_input
 from refunc.ops import subgraphs
 
@@ -45,6 +46,4 @@ def detach_results(regions: Iterable[Node]) -> None:
         for result in output.all_input_nodes:
             if result.op != "placeholder" and torch.is_tensor(result.meta.get("val")):
                 with body.graph.inserting_before(output):
-                    detached = body.graph.call_function(torch.ops.aten.detach.default, (result,))
-                detached.meta.update({key: each for key, each in result.meta.items() if key != "unbacked_bindings"})
-                output.replace_input_with(result, detached)
+                    output.replace_input_with(result, detached(result))

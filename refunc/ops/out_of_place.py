@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -42,28 +43,29 @@ class Variant(NamedTuple):
 
 @functools.cache
 def variant_of(op: OpOverload) -> Variant | None:
+    own = [argument for argument in _torch.schema(op).arguments if not argument.is_out]
+    for match, candidate in itertools.product((_by_names, _by_positions), _candidates(op)):
+        theirs = _torch.schema(candidate).arguments
+        options = tuple(a.name for a in theirs if a.name in _OPTIONS and all(a.name != b.name for b in own))
+        if (pairs := match(own, [a for a in theirs if a.name not in options])) is not None:
+            parameters = tuple((other.name, mine.name, other.kwarg_only) for mine, other in pairs)
+            return Variant(candidate, parameters, _differing_defaults(pairs), options)
+    return None
+
+
+def _candidates(op: OpOverload) -> list[OpOverload]:
     name = op.overloadpacket.__name__
     stem = f"__{name[3:]}" if name.startswith("__i") else name if name.endswith("__") else name.removesuffix("_")
     packets = [getattr(aten, each) for each in (stem, f"{stem}_functional") if hasattr(aten, each)]
-    candidates = [
-        each for packet in packets for each in _torch.overloads(packet) if not effects.signature(each).written
-    ]
-    own = [argument for argument in _torch.schema(op).arguments if not argument.is_out]
-    for match in (_by_names, _by_positions):
-        for candidate in candidates:
-            theirs = _torch.schema(candidate).arguments
-            options = tuple(a.name for a in theirs if a.name in _OPTIONS and all(a.name != b.name for b in own))
-            pairs = match(own, [a for a in theirs if a.name not in options])
-            if pairs is not None:
-                defaults = {
-                    mine.name: mine.default_value
-                    for mine, other in pairs
-                    if mine.has_default_value()
-                    and not (other.has_default_value() and other.default_value == mine.default_value)
-                }
-                parameters = tuple((other.name, mine.name, other.kwarg_only) for mine, other in pairs)
-                return Variant(candidate, parameters, defaults, options)
-    return None
+    return [each for packet in packets for each in _torch.overloads(packet) if not effects.signature(each).written]
+
+
+def _differing_defaults(pairs: list[tuple[Parameter, Parameter]]) -> Named:
+    return {
+        mine.name: mine.default_value
+        for mine, other in pairs
+        if mine.has_default_value() and not (other.has_default_value() and other.default_value == mine.default_value)
+    }
 
 
 def _by_names(own: list[Parameter], theirs: list[Parameter]) -> list[tuple[Parameter, Parameter]] | None:
@@ -112,12 +114,17 @@ def by_variant(draft: Draft, op: OpOverload, named: Named) -> Form:
     if spec.returns == spec.written and type(target) is Value and call.is_tensor:
         _flag_doubtful_strides(op, variant.op, call, call, target)
         return Form({spec.written[0]: call}, [None])
+    return _several_results(draft, op, variant.op, call, named)
+
+
+def _several_results(draft: Draft, op: OpOverload, variant: OpOverload, call: Value, named: Named) -> Form:
+    spec = effects.signature(op)
     # The variant returns the op's results, then the written arguments that are not among them.
     slots = [*spec.returns, *(name for name in spec.written if name not in spec.returns)]
     values = [call] if len(slots) == 1 else [draft.item(call, index) for index in range(len(slots))]
     written = {name: unpacked(draft, value) for name, value in zip(slots, values) if name}
     for name, value in written.items():
-        _flag_doubtful_strides(op, variant.op, call, value, named[name])
+        _flag_doubtful_strides(op, variant, call, value, named[name])
     return Form(written, [None if name else value for name, value in zip(spec.returns, values)])
 
 
@@ -168,18 +175,22 @@ def _flag_doubtful_strides(
     if info.is_contiguous and _is_plain(op, variant) and all(map(_is_packed, call.inputs)):
         return
     operands = [each for each in call.inputs if each.is_tensor]
-    pointwise = torch.Tag.pointwise in variant.tags
-    in_place = not effects.signature(op).outs
-    if in_place and pointwise:
-        old = target.layout
-        same_order = old.order == info.order and len(old.long_dims) == len(info.long_dims)
-        trusted = same_order and not target.unsure and (old.is_dense or 0 not in old.example.stride)
-    elif pointwise:
-        alike = (each.layout.order == info.order or len(each.layout.long_dims) < 2 for each in operands)
-        trusted = all(alike) and not any(each.unsure for each in operands)
+    if torch.Tag.pointwise not in variant.tags:
+        value.unsure = bool(operands)
+    elif effects.signature(op).outs:
+        value.unsure = not all(_agrees_in_order(each, info) for each in operands)
     else:
-        trusted = not operands
-    value.unsure = not trusted
+        value.unsure = not _sets_the_order(target, info)
+
+
+def _agrees_in_order(operand: Value, result: Layout) -> bool:
+    return not operand.unsure and (operand.layout.order == result.order or len(operand.layout.long_dims) < 2)
+
+
+def _sets_the_order(target: Value, result: Layout) -> bool:
+    old = target.layout
+    same_order = old.order == result.order and len(old.long_dims) == len(result.long_dims)
+    return same_order and not target.unsure and (old.is_dense or 0 not in old.example.stride)
 
 
 @functools.cache

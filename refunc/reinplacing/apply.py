@@ -44,6 +44,14 @@ def apply_plan(plan: Plan, runtime: Runtime) -> None:
             _draft_update(draft, value, liveness, runtime, decisions[node])
         elif cheaper := runtime.read(draft, value, node):
             draft.replaced[node] = cheaper
+    _rewire_readers(draft, value, plan)
+    spare = {node for node in _helpers(liveness, plan, draft) if node.users}
+    commit(draft)
+    eliminate_dead_code(scope.graph, spare | {call.node for call in draft.calls if call.node})
+
+
+def _rewire_readers(draft: Draft, value: Values, plan: Plan) -> None:
+    scope = draft.scope
     for write_back in plan.finished:
         if write_back.slot is None:
             draft.replaced[write_back.node] = value(write_back.node.all_input_nodes[0])
@@ -53,9 +61,6 @@ def apply_plan(plan: Plan, runtime: Runtime) -> None:
     if states := {each.slot: each.state for each in plan.finished if each.slot is not None}:
         results = (states.get(slot, each) for slot, each in enumerate(subgraphs.results_of(scope.module)))
         draft.rewire(scope.graph.output_node(), (_torch.map_nodes(tuple(results), value),), {})
-    spare = {node for node in _helpers(liveness, plan, draft) if node.users}
-    commit(draft)
-    eliminate_dead_code(scope.graph, spare | {call.node for call in draft.calls if call.node})
 
 
 def _draft_update(draft: Draft, value: Values, liveness: Liveness, runtime: Runtime, decision: InPlace) -> None:

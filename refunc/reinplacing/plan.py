@@ -6,7 +6,7 @@ half way is repeated without it.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch.fx import Node
@@ -50,30 +50,15 @@ class Plan:
 
 
 def plan_writes(aliases: AliasGraph, write_backs: Sequence[WriteBack], runtime: Runtime) -> Plan:
-    scope, goals = aliases.scope, find_goals(aliases, write_backs)
-    regions = _Regions(aliases, runtime)
+    scope, goals, regions = aliases.scope, find_goals(aliases, write_backs), _Regions(aliases, runtime)
     given_up = dict.fromkeys(goals.unreached, "its new value is not computed by updating the old one")
-    barred: dict[Node, str] = {}
-    first_reasons: dict[Node, str] = {}
-    while True:
-        sweep = Sweep(Liveness(aliases), runtime, goals, write_backs, given_up, regions.in_place)
-        sweep.run(barred)
-        first_reasons = sweep.reasons | first_reasons
-        broken = {node: f"`{each.name}` keeps its copy" for each, nodes in sweep.promises.items() for node in nodes}
-        stuck = [each for each in write_backs if each not in given_up and not sweep.has_arrived(each)]
-        if not stuck and not broken:
-            break
-        barred |= broken
-        failed = sorted((lead for lead in goals.leads if lead[0] in sweep.reasons), key=lambda x: -scope.position[x[0]])
-        causes = {each: f"`{node.name}` keeps its copy" for node, each in failed}
-        given_up |= {each: causes.get(each, "its new value lies elsewhere") for each in stuck}
-    kept = {node: first_reasons[node] for node in sweep.reasons}
+    sweep, kept = _settle(
+        lambda: Sweep(Liveness(aliases), runtime, goals, write_backs, given_up, regions.in_place), write_backs, given_up
+    )
     kept |= {each.state: f"it is written back, as {reason}" for each, reason in given_up.items()}
     arrived = [each for each in write_backs if each not in given_up]
     entered = {each.update.node: each.update.targets for each in sweep.updates if each.update.is_region}
     holding = {each for node, each in goals.leads if node in entered}
-    inner = {plan.aliases.scope.module: plan for plan in map(regions.plan, entered, entered.values())}
-    others = (runtime.aliases(each) for each in inner_scopes(scope) if each.module not in inner)
     return Plan(
         aliases,
         sweep.updates,
@@ -81,8 +66,29 @@ def plan_writes(aliases: AliasGraph, write_backs: Sequence[WriteBack], runtime: 
         [each for each in arrived if each not in holding],
         sweep.relayout.infos,
         [KeptCopy(node, reason, _bytes_of(scope.info(node))) for node, reason in kept.items()],
-        [*inner.values(), *(plan_writes(each, (), runtime) for each in others)],
+        regions.all_plans(entered),
     )
+
+
+def _settle(
+    new_sweep: Callable[[], Sweep], write_backs: Sequence[WriteBack], given_up: dict[WriteBack, str]
+) -> tuple[Sweep, dict[Node, str]]:
+    """Sweep until no state is left half way, adding to `given_up`. Each copy that stays comes with its first reason."""
+    barred: dict[Node, str] = {}
+    first_reasons: dict[Node, str] = {}
+    while True:
+        sweep = new_sweep()
+        sweep.run(barred)
+        first_reasons = sweep.reasons | first_reasons
+        broken = {node: f"`{each.name}` keeps its copy" for each, nodes in sweep.promises.items() for node in nodes}
+        stuck = [each for each in write_backs if each not in given_up and not sweep.has_arrived(each)]
+        if not stuck and not broken:
+            return sweep, {node: first_reasons[node] for node in sweep.reasons}
+        barred |= broken
+        position = sweep.scope.position
+        failed = sorted((lead for lead in sweep.goals.leads if lead[0] in sweep.reasons), key=lambda x: -position[x[0]])
+        causes = {each: f"`{node.name}` keeps its copy" for node, each in failed}
+        given_up |= {each: causes.get(each, "its new value lies elsewhere") for each in stuck}
 
 
 class _Regions:
@@ -98,6 +104,12 @@ class _Regions:
             inner, updated = region_of(self._aliases, node) or (self._aliases, [])
             self._plans[key] = plan_writes(inner, [each for each in updated if each.slot in key[1]], self._runtime)
         return self._plans[key]
+
+    def all_plans(self, entered: Mapping[Node, Collection[Slot]]) -> list[Plan]:
+        """Those of these regions, then those of the other subgraphs."""
+        inner = {plan.aliases.scope.module: plan for plan in map(self.plan, entered, entered.values())}
+        others = (self._runtime.aliases(each) for each in inner_scopes(self._aliases.scope) if each.module not in inner)
+        return [*inner.values(), *(plan_writes(each, (), self._runtime) for each in others)]
 
     def in_place(self, node: Node, slots: Collection[Slot]) -> Collection[Slot]:
         while len(arrived := [each.slot for each in self.plan(node, slots).arrived]) < len(slots):

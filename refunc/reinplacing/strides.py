@@ -99,33 +99,36 @@ class Relayout:
             assert isinstance(results, list | tuple)
             self._pending[node] = results[pick[1]]
             return True
-        before = leaves(list(map(self.scope.info, changed)), Layout)
-        pairs = list(zip(before, leaves(list(changed.values()), Layout)))
+        pairs = list(zip(leaves(list(map(self.scope.info, changed)), Layout), leaves(list(changed.values()), Layout)))
         restrided = not all(old.same_strides(new) for old, new in pairs)
         displaced = restrided or not all(old.same_elements(new) for old, new in pairs)
         if node.op == "output":
             return not displaced
-        if (displaced or shifted) and wrappers.counts_from_storage(node):
-            self.promised.append(node)
-        elif (displaced or shifted) and self._finds_by_storage(node, changed, restrided):
-            return False
-        views = {slot: link for slot, link in self.aliases.links(node).items() if isinstance(link, View)}
-        op = _torch.aten_op(node.target)
-        if op in _LAYOUT_KEEPERS:
-            base = node.all_input_nodes[0]
-            if base in changed and (displaced or shifted):
+        if displaced or shifted:
+            if wrappers.counts_from_storage(node):
+                self.promised.append(node)
+            elif self._finds_by_storage(node, changed, restrided):
+                return False
+        if _torch.aten_op(node.target) in _LAYOUT_KEEPERS:
+            if (base := node.all_input_nodes[0]) in changed and (displaced or shifted):
                 self._pending[node] = changed[base]
             return True
+        return self._takes(node, pairs, restrided=restrided, moved=displaced or shifted)
+
+    def _takes(self, node: Node, pairs: list[tuple[Layout, Layout]], *, restrided: bool, moved: bool) -> bool:
+        """Whether the call gives the same values from the new layouts."""
+        op = _torch.aten_op(node.target)
         # A join is contiguous unless all its pieces are channels-last. Asking it again would cost its width.
         if op in JOINS and (self.scope.layout(node).rank not in (4, 5) or all(map(_stays_row_major, pairs))):
             return True
         if traits.has(node, Trait.SAMPLES_IN_MEMORY_ORDER):
             return not restrided or all(samples_alike(node, *pair) for pair in pairs)
+        views = {slot: link for slot, link in self.aliases.links(node).items() if isinstance(link, View)}
         if restrided and op not in view_rules.RULES and not self._tolerates(node, bool(views)):
             return False
-        if wrappers.is_wrapper(node) and (displaced or shifted):
+        if wrappers.is_wrapper(node) and moved:
             return self._follow_wrapper(node)
-        return self._follow_views(node, views) if views else True
+        return not views or self._follow_views(node, views)
 
     def _finds_by_storage(self, node: Node, changed: Mapping[Node, Info], restrided: bool) -> bool:
         if traits.has(node, Trait.READS_STORAGE):

@@ -260,26 +260,31 @@ def ignores_values(node: Node, tensor: Node) -> bool:
 
 def _by_variant(liveness: Liveness, node: Node, op: OpOverload, results: Sequence[Info] = ()) -> Update | None:
     scope, writing = liveness.scope, in_place_form(op)
-    variant = variant_of(writing) if writing else None
-    assert writing is not None and variant is not None
-    given = _named(op, node)
-    defaults = effects.signature(op).defaults
-    given = {
-        name: defaults[name] for name, own, _ in variant.parameters if own in variant.defaults and name in defaults
-    } | given
-    named = {own: given[name] for name, own, _ in variant.parameters if name in given}
-    written = effects.signature(writing).written
+    assert writing is not None
+    named, written = _as_arguments_of(writing, op, node), effects.signature(writing).written
     several = isinstance(named[written[0]], list | tuple)
     targets = [each for name in written for each in named[name]] if several else [named[written[0]]]
-    results = leaves(results or scope.parts(node), Layout)
-    if len(targets) != len(results) or liveness.aliases.sources(node) or scope.mode_at(node).casts(op):
+    if liveness.aliases.sources(node) or scope.mode_at(node).casts(op):
         return None
-    for target, result in zip(targets, results):
-        if not (isinstance(target, Node) and isinstance(like := scope.info(target), Layout) and _is_like(result, like)):
-            return None
-        if len(written) > 1 and not like.is_dense:  # A fused kernel takes memory for flat, as its variant's copies are.
-            return None
+    if not _can_hold(scope.infos(targets), leaves(results or scope.parts(node), Layout), fused=len(written) > 1):
+        return None
     named |= {name: mapped(View, named[name]) for name in written}
     parts = leaves([named[name] for name in written], View)
     slots: dict[Slot, View] = dict(enumerate(parts)) if several else {None: parts[0]}
     return Update(node, slots, Call(writing, named), is_scatter=traits.has(op, Trait.SCATTERS))
+
+
+def _as_arguments_of(writing: OpOverload, op: OpOverload, node: Node) -> dict[str, Any]:
+    variant, defaults = variant_of(writing), effects.signature(op).defaults
+    assert variant is not None
+    differing = (name for name, own, _ in variant.parameters if own in variant.defaults and name in defaults)
+    given = {name: defaults[name] for name in differing} | _named(op, node)
+    return {own: given[name] for name, own, _ in variant.parameters if name in given}
+
+
+def _can_hold(targets: Sequence[Info], results: Sequence[Layout], *, fused: bool) -> bool:
+    """A fused kernel takes memory for flat, as the copies of its out-of-place variant are."""
+    return len(targets) == len(results) and all(
+        isinstance(target, Layout) and _is_like(result, target) and (target.is_dense or not fused)
+        for target, result in zip(targets, results)
+    )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch.fx import Node
@@ -16,7 +16,7 @@ from refunc.ir.nested import leaves, mapped
 from refunc.ir.scope import Scope
 from refunc.ops import effects, subgraphs, view_rules
 from refunc.ops.step_search import steps_between
-from refunc.ops.steps import Anywhere, Permute, Select, Slice
+from refunc.ops.steps import Anywhere, Permute, Select, Slice, Step
 from refunc.reinplacing.updates import Call, Update
 
 aten = torch.ops.aten
@@ -35,23 +35,24 @@ def served_by(scope: Scope, clone: Node) -> list[Node]:
     """The wrappers for which a clone fixes the strides or the offset of a base, if that is all that it does."""
     if clone.target is not aten.clone.default:
         return []
-    source, base = clone.all_input_nodes[0], clone
-    if [user.target for user in clone.users] == [aten.permute.default]:
-        (base,) = clone.users
-    served: list[Node] = []
-    while users := [user for user in base.users if is_wrapper(user)]:  # Each takes the base from the one before.
-        update = unwrapped(scope, users[0])
-        slots = [slot for slot, part in update.targets.items() if part.source is base] if update else []
-        if update is None or update.call is None or not slots or (not served and len(base.users) > 1):
-            break
-        steps = (step for part in update.call.written if part.source is base for step in part.steps)
-        if source in assumptions.following_inputs(scope) and not all(
-            isinstance(s, Select | Slice | Permute) for s in steps
-        ):
-            return []  # In place too, it would find its part by the strides.
-        served.append(users[0])
-        base = next((user for user in users[0].users if user.args[1] == slots[0]), users[0])
-    return served if scope.layout(clone).same_strides(scope.layout(source)) else []
+    source = clone.all_input_nodes[0]
+    base = next(iter(clone.users)) if [user.target for user in clone.users] == [aten.permute.default] else clone
+    if len(base.users) > 1 or not scope.layout(clone).same_strides(scope.layout(source)):
+        return []
+    served = dict(_wrappers_in_turn(scope, base))
+    # In place too, any other step would find its part by the strides.
+    logical = all(isinstance(step, Select | Slice | Permute) for steps in served.values() for step in steps)
+    return list(served) if logical or source not in assumptions.following_inputs(scope) else []
+
+
+def _wrappers_in_turn(scope: Scope, base: Node) -> Iterator[tuple[Node, list[Step]]]:
+    """Each takes the base from the one before. It comes with the steps to the parts that it writes."""
+    while (wrapper := next(filter(is_wrapper, base.users), None)) and (update := unwrapped(scope, wrapper)):
+        slots = [slot for slot, part in update.targets.items() if part.source is base]
+        if not slots or update.call is None:
+            return
+        yield wrapper, [step for part in update.call.written if part.source is base for step in part.steps]
+        base = next((user for user in wrapper.users if user.args[1] == slots[0]), wrapper)
 
 
 def unwrapped(scope: Scope, node: Node) -> Update | None:

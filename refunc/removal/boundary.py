@@ -79,22 +79,27 @@ class _Boundary:
     def _output(self, contents: Contents, alias: Alias) -> Value:
         storage = alias.storage
         with self.draft.after(self.draft.now, contents.last_write):
-            own_history = alias.detached is not None and self.env.scope.grad_inputs and contents.read(alias).grad
             shows_input = storage.external and (isinstance(self.exit, CopyBack) or not storage.written)
+            own_history = alias.detached is not None and self.env.scope.grad_inputs and contents.read(alias).grad
             if own_history and not isinstance(self.exit, Discarded) and (shows_input or self.counts[storage] > 1):
                 raise TorchFaultError(refusal(contents.last_write or storage.owner, _TWO_HISTORIES))
-            if shows_input and not own_history:
-                # A view of the input itself sees the write-back, and aliases the input as eager's does.
-                roots = [each for each in alias.path() if each in storage.roots]
-                if roots:
-                    return contents.view_of(self.env.root_value(roots[0]), alias, roots[0])
-                if (view := self._as_in_the_graph(alias)) is not None:
-                    return view
-            if self.counts[storage] == 1 and alias.layout.is_dense:
-                return self._owned(contents.read_exactly(alias), storage, alias.layout)
-            if storage not in self.bases:
-                self.bases[storage] = self._owned(contents.exact_base(), storage, storage.base.layout)
-            return contents.view_of(self.bases[storage], alias)
+            view = self._view_of_input(contents, alias) if shows_input and not own_history else None
+            return view or self._apart_from_inputs(contents, alias)
+
+    def _view_of_input(self, contents: Contents, alias: Alias) -> Value | None:
+        """It sees the write-back, and aliases the input as eager's does."""
+        root = next(filter(alias.storage.roots.__contains__, alias.upwards()), None)
+        return (
+            self._as_in_the_graph(alias) if root is None else contents.view_of(self.env.root_value(root), alias, root)
+        )
+
+    def _apart_from_inputs(self, contents: Contents, alias: Alias) -> Value:
+        storage = alias.storage
+        if self.counts[storage] == 1 and alias.layout.is_dense:
+            return self._owned(contents.read_exactly(alias), storage, alias.layout)
+        if storage not in self.bases:
+            self.bases[storage] = self._owned(contents.exact_base(), storage, storage.base.layout)
+        return contents.view_of(self.bases[storage], alias)
 
     def _as_in_the_graph(self, alias: Alias) -> Value | None:
         """For a view that no steps reach from an input, as by `as_strided`: the graph's own calls."""

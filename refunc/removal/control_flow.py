@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.fx import GraphModule, Node
@@ -191,47 +191,63 @@ def _function(call: _Call, flow: Flow, written: Sequence[int]) -> Outcome:
     return Outcome(writes, [None if index in dirty.values() else draft.item(made, index) for index in range(count)])
 
 
-def _loop(call: _Call, flow: Flow, written: Sequence[int]) -> tuple[dict[int, Value], list[Value | None]]:
-    """A written shared operand is carried, and a written mapped one is stacked.
+class _Written(NamedTuple):
+    """The positions of the operands that a loop's body writes."""
 
-    A written carried operand is changed by the first turn alone, so a flag and a snapshot are carried.
-    """
-    draft, results = call.draft, call.results
+    snapshots: list[int]  # Carried ones. The first turn alone changes them, so a flag and a snapshot are carried too.
+    stacked: list[int]  # Mapped ones.
+    promoted: list[int]  # Shared ones, which are carried from now on.
+
+    @classmethod
+    def of(cls, flow: Flow, written: Sequence[int]) -> _Written:
+        found = cls([], [], [])
+        for index in written:
+            found[(index >= flow.carried) + (index >= flow.carried + flow.mapped)].append(index)
+        return found
+
+
+def _loop(call: _Call, flow: Flow, written: Sequence[int]) -> tuple[dict[int, Value], list[Value | None]]:
+    draft, results, kinds = call.draft, call.results, _Written.of(flow, written)
     operands: list[Value] = [each for group in call.rule.groups(call.args) for each in group]
-    first_shared = flow.carried + flow.mapped
-    snapshots = [index for index in written if index < flow.carried]
-    stacked = [index for index in written if flow.carried <= index < first_shared]
-    promoted = [index for index in written if index >= first_shared]
-    extras = [emit.restride(draft, operands[i], operands[i].layout.dense) for i in promoted]
-    extras += [emit.copy(draft, operands[i], operands[i].layout.dense) for i in snapshots]
-    if snapshots:
-        flag = operands[snapshots[0]].layout.fresh([], torch.bool)
-        extras.append(draft.call(aten.full.default, ([], True), {"dtype": torch.bool, "device": flag.device}, flag))
-    for reference, body in call.bodies.items():
-        added = _carry_more(draft, body, flow.carried, promoted, [each.layout for each in extras[len(promoted) :]])
-        if reference in flow.producers:
-            old: list[Any] = subgraphs.results_of(body)
-            finals = dict(zip(written, old[len(results) :]))
-            carried = [*old[: flow.carried], *(finals[index] for index in promoted)]
-            rest = [*old[flow.carried : len(results)], *(finals[index] for index in stacked)]
-            _return_with_snapshots(draft, body, carried, leaves([finals[i] for i in snapshots], Node), added, rest)
-    op = call.rule.to_carry if extras else None
+    extras = _more_to_carry(draft, operands, kinds)
+    _fit_bodies(call, flow, written, [each.layout for each in extras[len(kinds.promoted) :]])
+    op, first_shared = call.rule.to_carry if extras else None, flow.carried + flow.mapped
     if op is not None:
         call.args = [*call.args[: len(flow.bodies)], [], [], ()]
-    shared = [each for index, each in enumerate(operands) if index >= first_shared and index not in promoted]
+    shared = [operands[index] for index in range(first_shared, len(operands)) if index not in kinds.promoted]
     groups = [*operands[: flow.carried], *extras], operands[flow.carried : first_shared], shared
     call.args = (call.rule if op is None else RULES[op]).regrouped(call.args, *groups)
     infos = [*results[: flow.carried], *(each.layout.dense for each in extras), *results[flow.carried :]]
-    infos += [operands[index].layout.contiguous for index in stacked]
+    order = [*enumerate([*kinds.promoted, *kinds.snapshots], flow.carried), *enumerate(kinds.stacked, len(infos))]
+    infos += [operands[index].layout.contiguous for index in kinds.stacked]
 
     def moved(index: int) -> int:
         return index if index < flow.carried else index + len(extras)
 
     made = call.drafted(infos, moved, op)
-    places = {index: place for place, index in enumerate([*promoted, *snapshots], flow.carried)}
-    places |= {index: place for place, index in enumerate(stacked, len(infos) - len(stacked))}
-    new = {index: draft.item(made, places[index]) for index in written}
+    new = {index: draft.item(made, place) for place, index in order}
     return new, [draft.item(made, moved(index)) for index in range(len(results))]
+
+
+def _more_to_carry(draft: Draft, operands: Sequence[Value], kinds: _Written) -> list[Value]:
+    extras = [emit.restride(draft, operands[i], operands[i].layout.dense) for i in kinds.promoted]
+    extras += [emit.copy(draft, operands[i], operands[i].layout.dense) for i in kinds.snapshots]
+    if kinds.snapshots:
+        flag = operands[kinds.snapshots[0]].layout.fresh([], torch.bool)
+        extras.append(draft.call(aten.full.default, ([], True), {"dtype": torch.bool, "device": flag.device}, flag))
+    return extras
+
+
+def _fit_bodies(call: _Call, flow: Flow, written: Sequence[int], layouts: Sequence[Layout]) -> None:
+    kinds, count = _Written.of(flow, written), len(call.results)
+    for reference, body in call.bodies.items():
+        added = _carry_more(call.draft, body, flow.carried, kinds.promoted, layouts)
+        if reference in flow.producers:
+            old: list[Any] = subgraphs.results_of(body)
+            finals = dict(zip(written, old[count:]))
+            snapshots, stacked, promoted = ([finals[index] for index in each] for each in kinds)
+            carried, rest = [*old[: flow.carried], *promoted], [*old[flow.carried : count], *stacked]
+            _return_with_snapshots(call.draft, body, carried, leaves(snapshots, Node), added, rest)
 
 
 def _carry_more(

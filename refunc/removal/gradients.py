@@ -26,35 +26,27 @@ aten = torch.ops.aten
 def nodes_needing_grad(scope: Scope, plan: Plan) -> set[Node]:
     """Every node that a gradient may flow into, erring on the side of too many."""
     writes = {visit.node: visit for visit in plan.visits if visit.writes}
-    nodes = set(scope.grad_inputs)
-    mode = scope.initial_mode
-    if (
-        not nodes
-        and mode.autograd
-        and mode.grad
-        and any(_is_hidden_from_autograd(scope, each) for each in writes.values())
-    ):
+    nodes, mode = set(scope.grad_inputs), scope.initial_mode
+    if not nodes and mode.autograd and mode.grad and any(_is_hidden_from_autograd(scope, w) for w in writes.values()):
         nodes = set(scope.graph.find_nodes(op="placeholder"))  # Such a write is there for gradients' sake.
-    if not nodes:
-        return nodes
     storages: set[Storage] = set()
-    for node in scope.position:
-        if traits.has(node, Trait.READS_SHAPE_ONLY):
-            continue
-        if node.target is aten.detach.default or not subgraphs.tracks_grad(scope, node):
-            viewed = aliases_of(scope).sources(node) if node.target is not aten.detach.default else ()
-            reached = node in plan.aliases and not nodes.isdisjoint(viewed)
-        else:
-            reached = any(
-                each in nodes
-                or (storages and any(a.storage in storages for a in leaves(plan.aliases.get(each), Alias)))
-                for each in node.all_input_nodes
-            )
-        if reached:
+    for node in scope.position if nodes else ():
+        if _is_reached(scope, plan, node, nodes, storages):
             nodes.add(node)
             if node in writes:
                 storages.update(alias.storage for alias in writes[node].targets.values())
     return nodes
+
+
+def _is_reached(scope: Scope, plan: Plan, node: Node, nodes: set[Node], storages: set[Storage]) -> bool:
+    if traits.has(node, Trait.READS_SHAPE_ONLY) or node.target is aten.detach.default:
+        return False
+    if not subgraphs.tracks_grad(scope, node):
+        return node in plan.aliases and not nodes.isdisjoint(aliases_of(scope).sources(node))
+    aliases = (alias for each in node.all_input_nodes for alias in leaves(plan.aliases.get(each), Alias))
+    return not nodes.isdisjoint(node.all_input_nodes) or (
+        bool(storages) and any(a.storage in storages for a in aliases)
+    )
 
 
 def _is_hidden_from_autograd(scope: Scope, write: Visit) -> bool:
