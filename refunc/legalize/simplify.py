@@ -77,6 +77,7 @@ class _Sweep:
         }
         closing = scan.write_backs(scope.module)
         self.new_values = {value for _, value in updates}
+        self.results = set(scope.graph.output_node().all_input_nodes)
         targets = [*(state for state, _ in updates), *(node.all_input_nodes[0] for node in closing)]
         targets = [each if is_input(each) else each.all_input_nodes[0] for each in targets]
         written = {scope.inputs[each].allocation for each in targets}
@@ -140,12 +141,14 @@ class _Sweep:
         """Let another node with the same values stand for this one, if nothing can tell."""
         if node in self.escaping and self.scope.is_subgraph and other not in node.all_input_nodes:
             return False  # Its results may not share memory.
-        if node in self.new_values and (other in self.new_values or is_input(other)):
+        if node in self.new_values and (other in self.results or is_input(other)):
             return False  # A program knows each new value by a node of its own.
+        if node in self.results and other in self.new_values and self.limits.only is None:
+            return False  # `.module()` would return the state itself, which the next call overwrites.
         differs = leaves(self.info(other), Layout) != leaves(self.scope.info(node), Layout)
         if node in self.pinned and not self._has_its_strides(other, node):
             return False
-        for group in (self.new_values, self.escaping, self.pinned):
+        for group in (self.new_values, self.results, self.escaping, self.pinned):
             group.update([other] if node in group else ())
         self.standing[node], self.modified = other, True
         if differs:

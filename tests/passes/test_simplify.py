@@ -143,6 +143,12 @@ def test_state_keeps_its_old_and_its_new_values(lower):
     assert_same_module(stateful(), reloaded(result), *inputs)
 
 
+def test_a_result_does_not_become_the_state():
+    model = module(lambda self, x: self.total.add_(x).clone(), {"total": torch.zeros(3)})
+    result = Simplify()(refunc.functionalize(torch.export.export(model, (torch.ones(3),)))).graph_module.module()
+    assert [each[0].item() for each in [result(torch.ones(3)) for _ in range(2)]] == [1, 2]
+
+
 def test_a_copy_of_an_input_that_is_overwritten_stays():
     def fn(x):
         return x.clone()[0], x.add_(1).sum()

@@ -1,6 +1,19 @@
 """Identities between ops. Importing a module registers those that it holds."""
 
-from . import arithmetic, attention, fills, functions, indexing, logic, products, reductions, shapes, sorting, windows
+from . import (
+    arithmetic,
+    attention,
+    fills,
+    foreach,
+    functions,
+    indexing,
+    logic,
+    products,
+    reductions,
+    shapes,
+    sorting,
+    windows,
+)
 from .registry import IDENTITIES, Identity, lossy_identities
 
 __all__ = [
@@ -9,6 +22,7 @@ __all__ = [
     "arithmetic",
     "attention",
     "fills",
+    "foreach",
     "functions",
     "indexing",
     "logic",

@@ -177,6 +177,17 @@ def _trunc_as_floor(x: Tensor) -> Tensor:
     return choose(x < 0, x.ceil(), x.floor())
 
 
+@floating(aten.trunc.default)
+def _trunc_as_quotient(x: Tensor) -> Tensor:
+    return torch.div(x, 1, rounding_mode="trunc")
+
+
+@floating(aten.trunc.default, values_only=True)
+def _trunc_as_casts(x: Tensor) -> Tensor:
+    """A float too large for the cast is whole already."""
+    return choose(x.abs() < 1 / torch.finfo(x.dtype).eps, cast(cast(x, torch.int64), x.dtype), x)
+
+
 @floating(aten.round.default)
 def _round_as_floor(x: Tensor) -> Tensor:
     """A half goes to the even neighbour."""

@@ -73,6 +73,17 @@ def _power_as_exp(base: Number, x: Tensor) -> Tensor:
     return (x * math.log(base)).exp()
 
 
+@floating(aten.pow.Tensor_Tensor, lossy=True)
+def _power_as_exp_of_log(base: Tensor, exponent: Tensor) -> Tensor:
+    """A negative base takes only a whole exponent. Its reciprocal gives away a base of -0."""
+    size = choose((base.abs() == 1) & (exponent == exponent), 1, (exponent * base.abs().log()).exp())
+    is_whole, half = exponent.floor() == exponent, exponent * 0.5
+    signed = choose(
+        is_whole & (half.floor() < half), -size, choose(is_whole | (base == -math.inf) | (base == 0), size, math.nan)
+    )
+    return choose((base == 1) | (exponent == 0), 1, choose(base.reciprocal() + base < 0, signed, size))
+
+
 @floating(aten.exp2.default)
 def _exp2_as_power(x: Tensor) -> Tensor:
     return aten.pow.Tensor_Tensor(as_tensor(2, x), x)
