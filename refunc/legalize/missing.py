@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 import networkx as nx
+import torch
 from torch.fx import Node
 
 from refunc import _torch
@@ -14,6 +15,7 @@ from refunc.legalize.search import Goal, Search, Way
 
 _KEPT = 24  # The problem is NP-hard, so each call keeps only its smallest sets.
 _MOST_RECORDINGS = 500  # After these, a call that is not solved yet counts as one to add.
+_MOST_RETRIES = 5
 Additions = list[frozenset[str]]
 
 
@@ -53,23 +55,24 @@ def _additions(search: Search, left: list[Node]) -> list[str]:
     roots = {chain[0] for chain in chains}
     stuck = [goal for goal in search.stuck.values() if op_name(goal.target) in roots]
     found, searched = _fewest_ops(search, stuck), {op_name(goal.target) for goal in stuck}
+    for name in found if 1 < len(found) <= _MOST_RETRIES else ():  # A call that was left unsolved may need no op.
+        if search.would_do(fewer := [each for each in found if each != name], stuck):
+            found = fewer
     return sorted({*found, *(chain[-1] for chain in chains if chain[0] not in searched)}) if found or not stuck else []
 
 
 def _fewest_ops(search: Search, stuck: Collection[Goal]) -> list[str]:
     """Empty if every set that is found would hold a prim."""
     graph = _failures(search, stuck)
-    depths: dict[str, int] = {}
-    for goal in graph:
-        if isinstance(goal, Goal):
-            depths[op_name(goal.target)] = min(depths.get(op_name(goal.target), len(goal.path)), len(goal.path))
+    ranks: dict[str, int] = {}
+    for goal in sorted((each for each in graph if isinstance(each, Goal)), key=lambda goal: len(goal.path)):
+        is_core = torch.Tag.core in getattr(goal.target, "tags", ())
+        ranks.setdefault(op_name(goal.target), len(goal.path) + (0 if is_core else 100))
 
     def smallest(sets: Iterable[frozenset[str]]) -> Additions:
-        """Among sets of one size, ops near the graph's own come first."""
+        """Among sets of one size, core ops come first, and then those near the graph's own."""
         kept: Additions = []
-        for each in sorted(
-            set(sets), key=lambda names: (len(names), sum(map(depths.__getitem__, names)), sorted(names))
-        ):
+        for each in sorted(set(sets), key=lambda ops: (len(ops), sum(map(ranks.__getitem__, ops)), sorted(ops))):
             if len(kept) < _KEPT and not any(other <= each for other in kept):
                 kept.append(each)
         return kept

@@ -12,7 +12,7 @@ import functools
 import heapq
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import networkx as nx
@@ -25,7 +25,7 @@ from refunc.decompose.fragments import Fragment
 from refunc.decompose.policy import Policy
 from refunc.decompose.request import Request
 from refunc.decompose.table import Entry, operator_of
-from refunc.errors import DecompositionError
+from refunc.errors import DecompositionError, op_name
 from refunc.ir.fakes import Fakes
 from refunc.ir.layout import Info, Layout
 from refunc.ir.nested import leaves, mapped
@@ -113,6 +113,14 @@ class Search:
     def tidy(self, scope: Scope) -> None:
         assert self._policy.legal is not None
         join_views(scope, self._policy.legal)
+
+    def would_do(self, added: Collection[str], stuck: Iterable[Goal]) -> bool:
+        """Whether these calls would have a way down if the ops of these names were legal too."""
+        legal, fakes = self._policy.legal, self._fakes
+        assert legal is not None and fakes is not None
+        wider = replace(self._policy, legal=lambda node: legal(node) or op_name(node.target) in added)
+        search, requests = Search(wider, self._is_nested), (each.request for each in stuck if each.request)
+        return all(op_name(each.op) in added or search._solved(fakes, each).way for each in requests)
 
     def _solved(self, fakes: Fakes, request: Request) -> Goal:
         if self._fakes is None:  # What it caches of symbolic calls would hide their guards from the builder.
