@@ -63,7 +63,7 @@ def fit_for_training(table: dict[Operator, Entry]) -> dict[Operator, Entry]:
     """
     if _FORWARD not in table or _BACKWARD in table:
         return table
-    backward: dict[Operator, Entry] = {_BACKWARD: _backward} if is_stock(_FORWARD, table[_FORWARD]) else {}
+    backward: dict[Operator, Entry] = {_BACKWARD: kernel_backward} if is_stock(_FORWARD, table[_FORWARD]) else {}
     return {**table, _FORWARD: _with_logsumexp(table[_FORWARD]), **backward}
 
 
@@ -71,7 +71,7 @@ def fit_for_graph(policy: Policy, module: GraphModule) -> Policy:
     """The policy, with such entries if the graph holds the backward kernel."""
     if not (policy.decomposes and module.graph.find_nodes(op="call_function", target=_BACKWARD)):
         return policy
-    ways = policy.fallback(_FORWARD) if policy.fallback else ()
+    ways = policy.fallback(_FORWARD) if policy.fallback and not policy.router else ()  # A search finds its own.
     defaults: dict[Operator, Entry] = {_FORWARD: ways[0]} if ways else {}
     return dataclasses.replace(policy, table=fit_for_training(defaults | dict(policy.table)))
 
@@ -95,7 +95,7 @@ def _kernel_scores(
     return scores_of(query, for_each_head(key, query), attn_mask, scale, 0 if is_causal else None)
 
 
-def _backward(
+def kernel_backward(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, logsumexp: Tensor, dropout_p: float,
     is_causal: bool, *, attn_mask: Tensor | None = None, scale: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip

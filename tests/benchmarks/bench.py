@@ -21,6 +21,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from aot import aot
 from cases import workloads
+from legalize import legalizing
 from lowering import lowering
 from oracle import assert_no_writes, assert_same_call, aten, copies, module, run_aot
 from reinplacing import reinplacing
@@ -190,7 +191,8 @@ def run_times(rounds):
 
 
 PARTS = {
-    each.__name__: each for each in (lowering, aot, against_the_retrace, entry_points, scaling, run_times, reinplacing)
+    each.__name__: each
+    for each in (lowering, legalizing, aot, against_the_retrace, entry_points, scaling, run_times, reinplacing)
 }
 
 if __name__ == "__main__":

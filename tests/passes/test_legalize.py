@@ -252,6 +252,20 @@ def test_a_squeeze_of_a_dynamic_size_is_right_or_checked():
         result(torch.ones(1, 3))
 
 
+def test_a_joint_graph_of_convolution_pooling_and_attention():
+    def gradients(x, weight):
+        y = F.max_pool2d(F.conv2d(x, weight, stride=2, padding=1, groups=2), 2)
+        loss = F.scaled_dot_product_attention(y, y, y, is_causal=True).square().sum()
+        return torch.autograd.grad(loss, (x, weight))
+
+    torch.manual_seed(0)
+    args = torch.randn(2, 4, 8, 8).requires_grad_(), torch.randn(2, 2, 3, 3).div(4).requires_grad_()
+    graph = trace(gradients, *args)
+    assert {"convolution_backward", "_scaled_dot_product_flash_attention_for_cpu_backward"} <= set(ops(graph))
+    found = ACCELERATOR.run(ACCELERATOR.lower(graph), *args)
+    torch.testing.assert_close(found, list(gradients(*args)), rtol=1e-4, atol=1e-4)
+
+
 def test_a_reference_with_other_arguments_than_its_op_is_not_used():
     on_backend(
         ACCELERATOR, lambda x, y: F.nll_loss(x, y, reduction="sum"), torch.randn(3, 2), torch.tensor([0, -100, 1])
