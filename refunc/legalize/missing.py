@@ -55,15 +55,22 @@ def _additions(search: Search, left: list[Node]) -> list[str]:
     roots = {chain[0] for chain in chains}
     stuck = [goal for goal in search.stuck.values() if op_name(goal.target) in roots]
     found, searched = _fewest_ops(search, stuck), {op_name(goal.target) for goal in stuck}
-    for name in found if 1 < len(found) <= _MOST_RETRIES else ():  # A call that was left unsolved may need no op.
-        if search.would_do(fewer := [each for each in found if each != name], stuck):
-            found = fewer
     return sorted({*found, *(chain[-1] for chain in chains if chain[0] not in searched)}) if found or not stuck else []
 
 
 def _fewest_ops(search: Search, stuck: Collection[Goal]) -> list[str]:
     """Empty if every set that is found would hold a prim."""
     graph = _failures(search, stuck)
+    found = _smallest_set(graph, stuck)
+    # A call that the search gave up on may need no op of its own, once the others are there.
+    unsure = {op_name(each.target) for each in graph if isinstance(each, Goal) and not graph.out_degree(each)}
+    for name in sorted(unsure.intersection(found)) if 1 < len(found) <= _MOST_RETRIES else ():
+        if search.would_do(fewer := [each for each in found if each != name], stuck):
+            found = fewer
+    return found
+
+
+def _smallest_set(graph: nx.DiGraph[Goal | Way], stuck: Collection[Goal]) -> list[str]:
     ranks: dict[str, int] = {}
     for goal in sorted((each for each in graph if isinstance(each, Goal)), key=lambda goal: len(goal.path)):
         is_core = torch.Tag.core in getattr(goal.target, "tags", ())
@@ -88,12 +95,12 @@ def _fewest_ops(search: Search, stuck: Collection[Goal]) -> list[str]:
     while pending:
         del pending[vertex := next(iter(pending))]
         if isinstance(vertex, Way):
-            found = for_all(graph.successors(vertex))
+            sets = for_all(graph.successors(vertex))
         else:
             below = (each for way in graph.successors(vertex) for each in options[way])
-            found = smallest([*options[vertex], *_itself(vertex), *below])
-        if found != options[vertex]:
-            options[vertex] = found
+            sets = smallest([*options[vertex], *_itself(vertex), *below])
+        if sets != options[vertex]:
+            options[vertex] = sets
             pending.update(dict.fromkeys(graph.predecessors(vertex)))
     return sorted(next(iter(for_all(stuck)), ()))
 

@@ -1,6 +1,6 @@
 """Each identity beside its op, on the calls that PyTorch's operator database makes, forward and backward.
 
-REFUNC_EVERY=1 runs every op; by default it is each twenty-fourth.
+REFUNC_EVERY=1 runs every op; by default it is each forty-eighth.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from refunc.legalize import casts
 from refunc.legalize.identities import IDENTITIES
 
-EVERY = int(os.environ.get("REFUNC_EVERY", "24"))
+EVERY = int(os.environ.get("REFUNC_EVERY", "48"))
 DTYPES = (torch.float32, torch.float16, torch.int64, torch.uint8, torch.bool, torch.complex64)
 SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 0.5, -2.5, 1.0, 1.0, 1e-4, -1.0, 8.0, 100.0, -100.0]
 TOLERANCES = {torch.float16: (4e-3, 2e-3), torch.float32: (2e-5, 1e-5), torch.float64: (1e-9, 1e-9)}

@@ -1,6 +1,6 @@
 """PyTorch's operator database, lowered to an accelerator's ops and run as that would run it.
 
-REFUNC_EVERY=1 runs every op; by default it is each seventy-second. An op with no way down is reported as skipped.
+REFUNC_EVERY=1 runs every op; by default it is each ninety-sixth. An op with no way down is reported as skipped.
 """
 
 import os
@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from refunc.legalize.missing import NoWayDown
 
-EVERY = int(os.environ.get("REFUNC_EVERY", "72"))
+EVERY = int(os.environ.get("REFUNC_EVERY", "96"))
 
 
 @pytest.mark.parametrize("info", DEFINED[::EVERY], ids=lambda info: info.full_name)

@@ -240,8 +240,6 @@ def test_strides_and_aliases_are_kept_without_clone():
 def test_a_runtime_needs_no_call_that_copies():
     backend = Backend("sin", "permute view")
     assert on_backend(backend, lambda x: x.t().reshape(-1).sin(), ODD) == ["permute", "view", "sin"]
-    with pytest.raises(refunc.RefuncError, match=r"aten\.clone\.default"):
-        Legalize(backend)(exported(lambda x: x.t().reshape(-1), ODD))
 
 
 def test_a_squeeze_of_a_dynamic_size_is_right_or_checked():

@@ -251,8 +251,10 @@ def _clamp_as_where(result: Tensor, x: Tensor, low: Number | None, high: Number 
     if any(isinstance(each, float) and math.isnan(each) for each in (low, high)):
         return NotImplemented
     x = cast(x, result.dtype)
-    x = x if low is None else choose(x < _bound(low, x), _bound(low, x), x)
-    return x if high is None else choose(x > _bound(high, x), _bound(high, x), x)
+    # From torch 2.14, a value at a bound gets no gradient.
+    below, above = (torch.lt, torch.gt) if torch.__version__ < "2.14.0.dev0" else (torch.le, torch.ge)
+    x = x if low is None else choose(below(x, bound := _bound(low, x)), bound, x)
+    return x if high is None else choose(above(x, bound := _bound(high, x)), bound, x)
 
 
 def _bound(limit: Operand, x: Tensor) -> Tensor:
