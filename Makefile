@@ -10,7 +10,7 @@ UV := $(filter-out 2.13.% 2.14.%,$(TORCH))
 INSTALL := $(if $(UV),$(BIN)/uv pip install --python $(BIN)/python,$(BIN)/pip install) -q torch==$(TORCH)
 BACKEND_TESTS := tests/reinplacing/test_executorch.py $(addprefix tests/end_to_end/test_,backends.py docs.py hosts.py lowering.py)
 
-.PHONY: demo test test-backends test-executorch-suite backends lint bench
+.PHONY: demo test test-backends test-executorch-suite backends lint bench bench-hosts
 
 demo: $(VENV)/installed
 	$(BIN)/refunc demo
@@ -39,6 +39,9 @@ lint: $(VENV)/with-lint $(VENV)/with-test
 
 bench: $(VENV)/with-test
 	$(BIN)/python tests/benchmarks/bench.py $(ARGS)
+
+bench-hosts: backends
+	.venv-$(BACKEND_TORCH)/bin/python tests/benchmarks/hosts.py $(ARGS)
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

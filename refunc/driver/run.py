@@ -68,6 +68,8 @@ def run_stage(
         if idle and inplace and graph is module and example_inputs is None:
             return StageResult(graph, False)
         space = Workspace(graph, example_inputs, mode)
+        if idle and space.program is not None:  # torch's verifier asks for them.
+            space.with_values()
         engine = None if idle else Engine(fit_for_graph(_settled(policy, graph), module))
         report = Report(False) if engine is None else space.run(engine, trusted=trusted)
         return StageResult(space.result(report.returned, functional=True, inplace=inplace), report.modified)
