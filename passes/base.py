@@ -24,7 +24,7 @@ class GraphPass(PassBase):
         if isinstance(graph, Graph):
             edited, modified = self(bare_graph.module_for(graph))
             if modified:
-                uninterrupted(lambda: bare_graph.write_into(graph, edited, graph.owning_module))
+                uninterrupted(lambda: bare_graph.write_into(graph, edited))
             return pass_result(graph, modified)
         warn_of_early_writes(graph)
         return super().__call__(graph)  # type: ignore[arg-type, return-value]

@@ -54,6 +54,30 @@ def assimilate(graph: Graph, edited: Graph) -> None:
         graph.erase_node(node)
 
 
+def checkpoint(graph: Graph) -> Callable[[], None]:
+    """A function that puts the graph back as it is now, with the same nodes, however far an edit has got."""
+    saved = [
+        (node, node.name, node.op, node.target, node._args, node._kwargs, node.meta.copy()) for node in graph.nodes
+    ]
+    owner = graph.owning_module
+
+    def restore() -> None:
+        graph._find_nodes_lookup_table, graph._len = type(graph._find_nodes_lookup_table)(), len(saved)
+        graph._root._prev = graph._root._next = graph._root
+        graph._insert, graph.owning_module = graph._root.prepend, owner
+        for node, *_ in saved:
+            node._input_nodes.clear()
+        for node, name, op, target, args, kwargs, meta in saved:
+            node.name, node.op, node.target, node.meta, node._erased = name, op, target, meta, False
+            node._prev = node._next = node
+            node.users.clear()
+            node._update_args_kwargs(args, kwargs)
+            graph._root._prepend(node)
+            graph._find_nodes_lookup_table.insert(node)
+
+    return restore
+
+
 def add_node(
     graph: Graph,
     name: str,

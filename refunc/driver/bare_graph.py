@@ -1,4 +1,4 @@
-"""Editing an `fx.Graph` whose holder goes on using that very object: in Inductor's hooks, or with `inplace=True`."""
+"""An `fx.Graph` with no module around it, as Inductor's hooks give one. Its holder goes on using that very object."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from torch.fx import Graph, GraphModule
 
 from refunc import _torch
 from refunc.errors import InputError
-from refunc.ir.modules import recompile_all
+from refunc.ir.modules import take_over
 
 _FETCHING = ("get_attr", "call_module")
 
@@ -22,15 +22,14 @@ def module_for(graph: Graph) -> GraphModule:
     return GraphModule(torch.nn.Module(), _torch.copy_graph(graph))
 
 
-def write_into(graph: Graph, edited: GraphModule, owner: GraphModule | None) -> None:
+def write_into(graph: Graph, edited: GraphModule) -> None:
     """Make `graph` what its edited copy has become. A node that was kept stays the same object."""
+    owner = graph.owning_module
     if owner is None:
         _check_stands_alone(edited.graph)
     _torch.assimilate(graph, edited.graph)
     if owner is not None:
-        vars(owner).update(vars(edited))
-        _torch.adopt_graph(owner, graph)
-        recompile_all(owner)
+        take_over(owner, edited, graph)
 
 
 def _check_stands_alone(graph: Graph) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass
 from typing import Generic
@@ -18,7 +19,7 @@ from refunc.decompose.policy import Composites, Policy
 from refunc.decompose.table import Table, read_table
 from refunc.driver import exported_program
 from refunc.driver.early_writes import warn_of_early_writes
-from refunc.driver.workspace import Graph, Workspace, module_of, working
+from refunc.driver.workspace import Graph, Workspace, module_of, undone_on_failure, working
 from refunc.ir.modes import DEFAULT_MODE, Mode
 from refunc.ops.selection import Selection, read_selection
 from refunc.removal.sweep import Report
@@ -67,12 +68,13 @@ def run_stage(
         idle = not policy.decomposes and is_plainly_functional(graph)
         if idle and inplace and graph is module and example_inputs is None:
             return StageResult(graph, False)
-        space = Workspace(graph, example_inputs, mode)
-        if idle and space.program is not None:  # torch's verifier asks for them.
-            space.with_values()
-        engine = None if idle else Engine(fit_for_graph(_settled(policy, graph), module))
-        report = Report(False) if engine is None else space.run(engine, trusted=trusted)
-        return StageResult(space.result(report.returned, functional=True, inplace=inplace), report.modified)
+        with undone_on_failure(module) if inplace and graph is module else contextlib.nullcontext():
+            space = Workspace(graph, example_inputs, mode, inplace=inplace)
+            if idle and space.program is not None:  # torch's verifier asks for them.
+                space.with_values()
+            engine = None if idle else Engine(fit_for_graph(_settled(policy, graph), module))
+            report = Report(False) if engine is None else space.run(engine, trusted=trusted)
+            return StageResult(space.result(report.returned, functional=True), report.modified)
 
 
 def is_plainly_functional(graph: GraphModule | ExportedProgram) -> bool:

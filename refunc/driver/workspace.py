@@ -6,6 +6,7 @@ import concurrent.futures
 import contextlib
 import contextvars
 import copy
+import functools
 import gc
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
@@ -16,10 +17,10 @@ from torch.fx import GraphModule, Node
 from refunc import _torch
 from refunc.decompose import guards
 from refunc.decompose.engine import Engine
-from refunc.driver import bare_graph, edge_dialect, examples, exported_program, module_calls, provenance, signature
+from refunc.driver import edge_dialect, examples, exported_program, module_calls, provenance, signature
 from refunc.errors import InputError
 from refunc.ir.modes import DEFAULT_MODE, Mode, callers_mode
-from refunc.ir.modules import copy_module, recompile_all
+from refunc.ir.modules import copy_module, recompile_all, take_over
 from refunc.ir.scope import Scope
 from refunc.ops import propagate, subgraphs
 from refunc.removal.exits import CopyBack, Exit
@@ -43,11 +44,18 @@ def module_of(graph: object) -> GraphModule:
 
 class Workspace:
     def __init__(
-        self, graph: GraphModule | ExportedProgram, example_inputs: object = None, mode: Mode = DEFAULT_MODE
+        self,
+        graph: GraphModule | ExportedProgram,
+        example_inputs: object = None,
+        mode: Mode = DEFAULT_MODE,
+        *,
+        inplace: bool = False,
     ) -> None:
-        self.original = graph
+        """With `inplace`, the result is the caller's own object. Use it inside `undone_on_failure`."""
+        self.original, self._inplace = graph, inplace
         self.program = graph if isinstance(graph, ExportedProgram) else None
-        self.module = copy_module(module_of(graph))
+        self._subgraphs = _subgraph_names(module_of(graph))
+        self.module = copy_module(module_of(graph), own_graph=not inplace or self.program is not None)
         if self.program is not None:
             self._given = exported_program.user_examples(self.program, self.module, example_inputs)
             self._weights = exported_program.state_examples(self.program, self.module)
@@ -109,23 +117,16 @@ class Workspace:
         self._markers = module_calls.Markers(self.module.graph, self._calls)
         return engine.run(scope.renewed() if self._markers.needed else scope, self.exit)
 
-    def result(
-        self,
-        mutated: Sequence[Node] = (),
-        dropped: Collection[int] = (),
-        *,
-        functional: bool = False,
-        inplace: bool = False,
-    ) -> Any:
-        """The edited copy as the caller's type. With `inplace`, the caller's own object becomes it."""
+    def result(self, mutated: Sequence[Node] = (), dropped: Collection[int] = (), *, functional: bool = False) -> Any:
+        """The edited copy as the caller's type."""
         if self._is_edge:
             edge_dialect.restore_dialect(self.scope())
-        _drop_unused_subgraphs(self.module, module_of(self.original))
+        _drop_unused_subgraphs(self.module, self._subgraphs)
         if self.program is None:
             guards.assert_in_graph(self.scope(), self._fakes.assumed)
-            if not inplace:
+            if not (self._inplace and isinstance(self.original, GraphModule)):
                 return self.compiled()
-            uninterrupted(lambda: bare_graph.write_into(self.original.graph, self.module, module_of(self.original)))
+            uninterrupted(functools.partial(take_over, self.original, self.module, self.module.graph))
             return self.original
         if self._markers is not None and self._markers.needed:
             updates = {each.state: each.value for each in signature.mutations(self.program, self.module, mutated)}
@@ -135,18 +136,39 @@ class Workspace:
         built = exported_program.rebuilt(
             self.program, self.scope(), self._calls, mutated, dropped, functional=functional, ordered=self._as_torch
         )
-        if not inplace:
+        if not self._inplace:
             return built
         vars(self.program).update(vars(built))
         return self.program
 
 
-def _drop_unused_subgraphs(module: GraphModule, original: GraphModule) -> None:
+def _subgraph_names(module: GraphModule) -> set[object]:
+    return {each.target for node in subgraphs.higher_order_nodes(module) for each in subgraphs.flow_of(node).bodies}
+
+
+def _drop_unused_subgraphs(module: GraphModule, ran: set[object]) -> None:
     """A subgraph that was replaced under a new name would stay behind, writes and all."""
-    ran = {each.target for node in subgraphs.higher_order_nodes(original) for each in subgraphs.flow_of(node).bodies}
     children = _torch.child_modules(module)
     for name in ran - {node.target for node in module.graph.find_nodes(op="get_attr")}:
         children.pop(str(name), None)
+
+
+@contextlib.contextmanager
+def undone_on_failure(module: GraphModule) -> Iterator[None]:
+    """For edits to the module's own graph. Noting how it was costs a tenth of a copy."""
+    restore, attributes = _torch.checkpoint(module.graph), dict(vars(module))
+
+    def undo() -> None:
+        restore()
+        if any(vars(module)[name] is not value for name, value in attributes.items()):  # It had taken over already.
+            vars(module).update(attributes)
+            module.recompile()
+
+    try:
+        yield
+    except BaseException:
+        uninterrupted(undo)
+        raise
 
 
 @contextlib.contextmanager

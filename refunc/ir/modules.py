@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from refunc import _torch
 
 
-def copy_module(module: GraphModule) -> GraphModule:
-    """A copy whose graphs, at every depth, can be edited. Call `recompile_all` before running it."""
-    copied = _torch.module_around(module, _torch.copy_graph(module.graph))
+def copy_module(module: GraphModule, *, own_graph: bool = True) -> GraphModule:
+    """A copy whose graphs, at every depth, can be edited. Call `recompile_all` before running it.
+
+    Without `own_graph`, it takes over the outermost graph itself.
+    """
+    copied = _torch.module_around(module, _torch.copy_graph(module.graph) if own_graph else module.graph)
     _copy_subgraphs(copied)
     return copied
 
@@ -31,6 +34,13 @@ def recompile_all(module: GraphModule) -> None:
     for each in (module, *(child for container in containers for child in container.children())):
         if isinstance(each, GraphModule):
             each.recompile()
+
+
+def take_over(module: GraphModule, edited: GraphModule, graph: Graph) -> None:
+    """Make `module` what its edited copy has become, around `graph`."""
+    vars(module).update(vars(edited))
+    _torch.adopt_graph(module, graph)
+    recompile_all(module)
 
 
 def state_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -27,6 +27,7 @@ from refunc.ops.known_results import known_result
 from refunc.ops.traits import Trait
 
 _META = torch.device("meta")
+_COMPARED = (Layout, int, float)
 
 
 class Screen:
@@ -45,16 +46,18 @@ class Screen:
         if self._casting and self._scope.mode_at(node).autocast:
             return False
         info = self._at_example if self._symbolic and traits.has(node, Trait.LOOPS_OVER_SIZES) else self._info
-        args, kwargs, stored = _torch.map_nodes(node.args, info), _torch.map_nodes(node.kwargs, info), info(node)
+        args, stored = _torch.map_nodes(node.args, info), info(node)
         if node.target is operator.getitem and isinstance(args[0], list | tuple):
-            return isinstance(args[1], int) and -len(args[0]) <= args[1] < len(args[0]) and args[0][args[1]] == stored
-        key = id(node.target), args, kwargs or None, *map(type, args), stored if type(stored) is Layout else node
+            in_range = isinstance(args[1], int) and -len(args[0]) <= args[1] < len(args[0])
+            return in_range and leaves(args[0][args[1]], _COMPARED) == leaves(stored, _COMPARED)
+        kwargs = node.kwargs and _torch.map_nodes(node.kwargs, info)
+        key = id(node.target), args, kwargs or None, stored if type(stored) is Layout else node, *map(type, args)
         try:
             return self._verdicts[key]
         except KeyError:
             verdict = self._verdicts[key] = _gives(node, args, kwargs, stored)
             return verdict
-        except TypeError:  # A list of results, or a slice, has no hash.
+        except (TypeError, NotImplementedError):  # A list of results, a slice and a script object have no hash.
             return _gives(node, args, kwargs, stored)
 
     def _at_example(self, node: Node) -> object:
@@ -92,7 +95,12 @@ class Screen:
 def _gives(node: Node, args: Any, kwargs: Any, stored: object) -> bool:
     op, layouts = _torch.aten_op(node.target), leaves((args, kwargs, stored), Layout)
     if op is None:
-        return not layouts and _is_arithmetic(node) and _outcome(node.target, args, kwargs) == stored
+        return (
+            not layouts
+            and isinstance(stored, int | float)
+            and _is_arithmetic(node)
+            and _outcome(node.target, args, kwargs) == stored
+        )
     devices = {each.device for each in layouts} | set(leaves((args, kwargs), torch.device))
     if op.namespace != "aten" or len(devices) > 1 or any(each.opaque is not None for each in layouts):
         return False

@@ -13,7 +13,7 @@ import sys
 import pytest
 import torch
 from cases import workloads
-from oracle import assert_refused, trace
+from oracle import assert_refused, assert_same_call, trace
 from torch import nn
 
 import refunc
@@ -113,17 +113,17 @@ def test_interrupt_leaves_the_old_graph_or_the_new_one(table):
     assert stop > 500
 
 
-def test_signal_during_the_edit_waits_for_its_end(request):
+def test_signal_during_the_edit_leaves_the_old_graph(request):
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     graph = trace(two_writes, torch.randn(5, 4))
-    expected, signals = refunc.functionalize(graph).code, [signal.SIGINT]
-    graph._register_create_node_hook(
-        lambda node: node.graph is graph.graph and signals and os.kill(os.getpid(), signals.pop())
-    )
+    expected, signals = graph.code, [signal.SIGINT]
+    graph._register_create_node_hook(lambda node: signals and os.kill(os.getpid(), signals.pop()))
     with pytest.raises(KeyboardInterrupt):
         refunc.functionalize(graph, inplace=True)
-    assert graph.code == expected
+    assert graph.code == graph.graph.python_code("self").src == expected
+    graph.graph.lint()
+    assert_same_call(two_writes, refunc.functionalize(graph, inplace=True), (torch.randn(5, 4),))
 
 
 def test_two_threads_share_one_graph():
