@@ -20,6 +20,7 @@ from refunc.ir.sizes import same_shape
 from refunc.ir.value import Argument, Value
 from refunc.ops import effects, traits
 from refunc.ops.custom_ops import by_wrapping, can_wrap
+from refunc.ops.known_results import known_result
 from refunc.ops.out_of_place import Form, Named, by_variant, variant_arguments, variant_of
 from refunc.ops.traits import Trait
 
@@ -191,9 +192,10 @@ def _batch_norm(draft: Draft, op: OpOverload, named: Named) -> Form:
     momentum = named.get("momentum", named.get("exponential_average_factor"))
     eps = named.get("eps", named.get("epsilon", 1e-5))
     operands = (named["input"], named.get("weight"), named.get("bias"), mean or var, var or mean)
-    call = draft.infer(
-        aten._native_batch_norm_legit_functional.default, *operands, named.get("training", True), momentum, eps
-    )
+    form = aten._native_batch_norm_legit_functional.default
+    args = (*operands, named.get("training", True), momentum, eps)
+    known = known_result(form, args, [each.info for each in operands if each is not None])
+    call = draft.call(form, args, {}, known.result) if known else draft.infer(form, *args)
     written = {name: draft.item(call, 3 + index) for index, name in enumerate(traits.STATISTICS)}
     count = len(effects.signature(op).returns)
     if op.overloadpacket not in (aten.batch_norm, aten.native_batch_norm, aten._native_batch_norm_legit):

@@ -185,7 +185,7 @@ def edited_program(rng):
         except StopIteration:
             continue
         except Exception:
-            if edit in (insert_a_call, replace_a_pattern):
+            if edit in (insert_a_call, replace_a_pattern) or any(node._erased for node, _, _ in before[0]):
                 return None
             for node, target, args in before[0]:
                 node.target, node.args = target, args
