@@ -18,7 +18,7 @@ from refunc.decompose.fragments import DECOMPOSED_FROM
 from refunc.decompose.policy import Composites, Policy
 from refunc.decompose.table import Table, read_table
 from refunc.driver.run import is_plainly_functional, run_stage
-from refunc.driver.workspace import module_of, working
+from refunc.driver.workspace import Workspace, module_of, working
 from refunc.ir.commit import REASON
 from refunc.ir.layout import Layout, described
 from refunc.ir.nested import leaves
@@ -59,7 +59,7 @@ class Legalize(GraphPass):
         )
 
     def call(self, graph: Subject) -> PassResult:
-        if not (self.policy.for_runtime or self.illegal_nodes(graph)):
+        if not self.policy.for_runtime and self._is_finished(graph):
             return pass_result(graph, False)
         searches: list[Search] = []
 
@@ -81,6 +81,15 @@ class Legalize(GraphPass):
                 raise no_way_down(searches[-1], left)
         _log_lossy_identities(result)
         return pass_result(result, True) if stage.modified or result is not stage.graph else pass_result(graph, False)
+
+    def _is_finished(self, graph: Subject) -> bool:
+        """A selection may read the fake values, so they have to be true first."""
+        with working():
+            space = Workspace(graph)
+            if all("val" in slot.meta for slot in space.module.graph.find_nodes(op="placeholder")):
+                space.with_values()
+        writes_inputs = space.program is not None and scan.write_backs(space.module)
+        return not (writes_inputs and self.illegal_nodes(graph)) and not self.illegal_nodes(space.module)
 
     def _without_copies(self, graph: Subject) -> Subject:
         """Where the backend has no call that copies."""

@@ -68,7 +68,7 @@ class Workspace:
         examples.check_fit(self._given)
         self._calls = [] if self.program is None else copy.deepcopy(self.program.module_call_graph)
         self._markers: module_calls.Markers | None = None
-        self._mode, self._as_torch, self._had_stale_values = mode, False, False
+        self._mode, self._as_torch = mode, False
         self._is_edge = edge_dialect.is_edge(self.module)
         self._fakes = examples.fakes_for(self.module, self._given)
 
@@ -88,18 +88,12 @@ class Workspace:
         self._valued_scope()
         return self
 
-    def corrects_values(self) -> bool:
-        """As `with_values`, for a graph that may have none. Returns whether any was missing or out of date."""
-        slots = self.module.graph.find_nodes(op="placeholder")
-        return all("val" in slot.meta for slot in slots) and self.with_values()._had_stale_values
-
     def _valued_scope(self) -> Scope:
         scope, casting = self.scope(), self._mode._replace(autocast=_callers_mode.get().autocast)
         if casting.autocast and not self._mode.autocast and propagate.was_traced_under(scope, casting):
             self._mode, scope = casting, scope.under(casting)
         with guards.assuming(self._fakes):
             updated = propagate.update_values(scope, self._given, self._weights)
-        self._had_stale_values |= updated
         return self.scope() if updated else scope
 
     def scope(self) -> Scope:

@@ -275,7 +275,9 @@ class _Propagation:
                 return self._owned(node.meta["val"])
         # With the same shapes and dtypes, a call that does not run on fake tensors keeps its value.
         with contextlib.suppress(
-            *(InputError, UnsupportedWriteError) if self.reshaped.isdisjoint(node.all_input_nodes) else ()
+            *(InputError, UnsupportedWriteError)
+            if self.reshaped.isdisjoint(node.all_input_nodes) and not inner_changed
+            else ()
         ):
             return self._call(node)
         return self._owned(node.meta["val"])

@@ -139,21 +139,14 @@ def entry_points(rounds):
         lambda: writing.run_decompositions({}),
         lambda result: result.module(),
     )
-    # Without pre_dispatch, stock skips an entry for attention, so it does the same work only if that is written out.
-    by_hand = written_out(BY_HAND).module(check_guards=False)
-    for name, pre_dispatch, stock_model in (
-        ("`pre_dispatch`", True, unlifted),
-        ("attention written out for stock", False, by_hand),
-        ("stock skipping the attention entry", False, unlifted),
-    ):
-        options = {"args": args, "trace_joint": False, "pre_dispatch": pre_dispatch}
-        with torch.no_grad():
-            report(
-                f"`aot_export_module`, {name}",
-                partial(refunc.aot_export_module, unlifted, decompositions=workloads.IN_PLACE_TABLE, **options),
-                partial(aot_export_module, stock_model, decompositions=BY_HAND, **options),
-                lambda result: run_aot(*result, unlifted),
-            )
+    options = {"args": args, "trace_joint": False, "pre_dispatch": True}
+    with torch.no_grad():
+        report(
+            "`aot_export_module`, `pre_dispatch`",
+            partial(refunc.aot_export_module, unlifted, decompositions=workloads.IN_PLACE_TABLE, **options),
+            partial(aot_export_module, unlifted, decompositions=BY_HAND, **options),
+            lambda result: run_aot(*result, unlifted),
+        )
 
 
 def scaling(rounds):

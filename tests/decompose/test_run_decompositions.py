@@ -289,11 +289,11 @@ def test_narrow_at_a_start_from_the_data_becomes_a_slice():
 
 
 def test_a_condition_on_the_data_keeps_its_symbol():
-    model = module(lambda self, x: (x.sum() > 0).item())
+    model = module(lambda self, x: x.sum() * torch.sym_ite((x.sum() > 0).item(), 2, 3))
     program = torch.export.export(model, (torch.ones(2),))
     result = lowered(program)
     assert result.range_constraints == program.range_constraints
-    assert [reloaded(result).module()(torch.full((2,), n)) for n in (1.0, -1.0)] == [True, False]
+    assert [reloaded(result).module()(torch.full((2,), n)) for n in (1.0, -1.0)] == [4, -6]
 
 
 def test_the_range_of_a_size_that_an_entry_brings_holds_every_value():

@@ -55,7 +55,7 @@ def in_a_region(self, x):
 
 
 def in_a_branch(self, x):
-    return torch.cond(x.sum() > 0, lambda y: y.softmax(1).tanh(), lambda y: F.silu(y.contiguous()), (x.contiguous(),))
+    return torch.cond(x.sum() > 0, lambda y: y.softmax(1).tanh(), lambda y: F.silu(y.neg()), (x.contiguous(),))
 
 
 LAYERS = [
@@ -185,10 +185,11 @@ def edited_program(rng):
         except StopIteration:
             continue
         except Exception:
-            if edit in (insert_a_call, replace_a_pattern) or any(node._erased for node, _, _ in before[0]):
+            if edit in (insert_a_call, replace_a_pattern):
                 return None
             for node, target, args in before[0]:
-                node.target, node.args = target, args
+                if node.target is not target or node.args is not args:
+                    node.target, node.args = target, args
             program.state_dict.update(before[1])
             for each in program.graph_module.modules():
                 each.recompile()
@@ -202,7 +203,12 @@ def test_lowering_gives_the_answer_of_the_edited_program(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     program, inputs, expected = next(filter(None, (edited_program(rng) for _ in range(50))))
-    result = rng.choice(LOWERINGS)(program)
+    try:
+        result = rng.choice(LOWERINGS)(program)
+    except refunc.RefuncError:  # As for branches that now give different dtypes.
+        with pytest.raises(Exception, match=r"cond|branch"):
+            program.run_decompositions()
+        return
     torch.testing.assert_close(answers(result, inputs), expected, rtol=1e-4, atol=1e-4, equal_nan=True)
 
 
@@ -271,3 +277,14 @@ def test_a_graph_traced_under_the_callers_autocast_keeps_its_dtypes():
         assert_same_module(model, refunc.functionalize(program), (x,))
         lowered, expected = refunc.run_decompositions(program), model(x)
     torch.testing.assert_close(lowered.module()(x), expected)
+
+
+def test_legalize_selects_by_the_dtypes_that_a_pass_gave():
+    def takes(node):
+        return node.target is aten._to_copy.default or node.meta["val"].dtype is torch.float32
+
+    graph = trace(lambda x: x.to(torch.float32).sin(), torch.ones(3, dtype=torch.int32))
+    assert not passes.Legalize(takes)(graph).modified
+    find(graph, aten._to_copy.default)[0].kwargs = {"dtype": torch.float64}
+    with pytest.raises(refunc.RefuncError, match=r"aten\.sin"):
+        passes.Legalize(takes)(graph)

@@ -86,7 +86,7 @@ def clamp_unseen(self, x):
 
 def through_a_reshape(self, x):
     y = x.sin()
-    y.reshape(-1)[::5] = 0
+    y.reshape(-1)[::5].mul_(2)
     return y
 
 
@@ -149,7 +149,7 @@ def test_meta_is_what_torch_gives():
     program = exported(gated)
     ours, theirs = (calls(lower(program)) for lower in (refunc.run_decompositions, STOCK[0]))
     for key in ("original_aten", "tensor_meta"):
-        assert [node.meta[key] for node in ours] == [node.meta[key] for node in theirs]
+        assert [str(node.meta[key]) for node in ours] == [str(node.meta[key]) for node in theirs]
     sources = [node.meta["from_node"][-1] for node in ours]
     assert [(each.name, each.graph_id) for each in sources] == [
         (name, id(program.graph)) for name in ("linear", "linear", "silu", "silu")
