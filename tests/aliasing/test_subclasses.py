@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracle import assert_no_writes, assert_refused, module
+from oracle import assert_no_writes, assert_refused, module, reloaded
 from torch.testing._internal.two_tensor import TwoTensor
 
 import refunc
@@ -28,3 +28,13 @@ def test_write_to_a_subclass_is_refused(write):
 
 def test_write_beside_a_subclass_is_removed():
     assert_no_writes(refunc.functionalize(exported(lambda pair, y: y.relu_())))
+
+
+def test_the_subclass_weights_of_a_loaded_program_are_taken_apart():
+    weight = torch.nn.Parameter(TwoTensor(torch.randn(3, 3), torch.randn(3, 3)), requires_grad=False)
+    model = module(lambda self, x: (x @ self.weight + self.shift).b.relu_(), {"shift": weight[0] * 2}, weight=weight)
+    x = torch.randn(2, 3)
+    with torch.serialization.safe_globals([TwoTensor]):
+        lowered = refunc.run_decompositions(reloaded(torch.export.export(model, (x,))))
+    assert not any(isinstance(each, TwoTensor) for each in lowered.state_dict.values())
+    torch.testing.assert_close(lowered.module()(x), model(x))

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from oracle import assert_no_writes, assert_refused, assert_same_call, ops, trace
+from oracle import assert_no_writes, assert_refused, assert_same_call, module, ops, trace
+from torch.utils import _pytree as pytree
 
 import refunc
 
@@ -107,3 +108,20 @@ def test_gradient_passes_a_collective_as_in_eager(collective):
     x = torch.randn(4, requires_grad=True)
     result = refunc.functionalize(trace(step, x))
     torch.testing.assert_close(*(torch.autograd.grad(run(x), x) for run in (result, step)))
+
+
+def test_a_tensor_parallel_model_is_lowered_to_plain_ops_and_collectives():
+    from torch.distributed.tensor import init_device_mesh, parallel
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec
+
+    if DTensorSpec not in pytree.SUPPORTED_NODES:
+        pytree.register_constant(DTensorSpec)
+    layers = {name: torch.nn.Linear(6, 6, bias=name == "down") for name in ("gate", "up", "down")}
+    model = module(lambda self, x: self.down(self.gate(x).sigmoid().mul_(self.up(x))) + x, **layers)
+    plan = {"gate": parallel.ColwiseParallel(), "up": parallel.ColwiseParallel(), "down": parallel.RowwiseParallel()}
+    parallel.parallelize_module(model, init_device_mesh("cpu", (2,)), plan, src_data_rank=None)
+    program = refunc.run_decompositions(torch.export.export(model, (torch.randn(3, 6),)))
+    assert_no_writes(program)
+    assert ops(program).count("all_reduce") == 1
+    with torch.no_grad():
+        torch.testing.assert_close(program.module()(x := torch.randn(3, 6)), model(x))

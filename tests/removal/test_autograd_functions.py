@@ -52,9 +52,9 @@ def step_with(function):
     return step
 
 
-def trained(step, seen=None):
+def trained(step, seen=None, inplace=False):
     def backend(graph, inputs):
-        seen.append(refunc.functionalize(graph))
+        seen.append(refunc.functionalize(graph, inplace=inplace))
         return seen[-1]
 
     torch.compiler.reset()
@@ -100,8 +100,9 @@ def test_backward_sees_a_later_write_to_an_input_that_it_keeps():
     torch.testing.assert_close(trained(step, []), trained(step))
 
 
+@pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize("written", [0, 1], ids=["operand", "result"])
-def test_later_write_to_an_intermediate_that_it_keeps_is_refused(written):
+def test_later_write_to_an_intermediate_that_it_keeps_is_refused(written, inplace):
     def step(x, state):
         scale = state * 1
         y = KeepsOnCtx.apply(x, scale)
@@ -109,4 +110,4 @@ def test_later_write_to_an_intermediate_that_it_keeps_is_refused(written):
         return y + scale[0]
 
     with pytest.raises(Exception, match="keeps a tensor on `ctx`"):
-        trained(step, [])
+        trained(step, [], inplace)
