@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import onnxruntime
 import torch
-from cases.architectures import DEEP
+from cases.architectures import DEEP, SHALLOW
 from executorch import exir
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.runtime import Runtime
@@ -28,15 +28,23 @@ from torch.export import ExportedProgram
 
 import refunc
 
+MODELS = {
+    "llama, 8 layers": SHALLOW["llama"].having(num_hidden_layers=8),
+    "resnet, 50 layers": DEEP["resnet, 50 layers"],
+}
+
 
 def through_executorch(program, step, partitioners):
     with step("edge"):
         edge = exir.to_edge_transform_and_lower(program, partitioner=partitioners)
     with step("file"):
         data = edge.to_executorch().buffer
-    return lambda args: (
-        (loaded := Runtime.get().load_program(data)) and loaded.load_method("forward").execute(args)[0].clone()
-    )
+
+    def run(args):
+        loaded = Runtime.get().load_program(data)  # The method does not keep its program alive.
+        return loaded.load_method("forward").execute(args)[0].clone()
+
+    return run
 
 
 def through_onnx(program, step):
@@ -61,7 +69,7 @@ HOSTS = {
 
 def measure(host, name, patched):
     """Seconds by step. Those of the lowering calls are taken out of the step that makes them."""
-    seconds, model = collections.Counter(), DEEP[name].model()
+    seconds, model = collections.Counter(), MODELS[name].model()
 
     @contextlib.contextmanager
     def step(label):
@@ -73,10 +81,11 @@ def measure(host, name, patched):
         timed = step("lowering")(ExportedProgram.run_decompositions)
         with mock.patch.object(ExportedProgram, "run_decompositions", timed):
             with step("export"):
-                program = DEEP[name].export(model, False)
+                program = MODELS[name].export(model, False)
             run = HOSTS[host](program, step)
+    (inputs,) = MODELS[name].args()
     with torch.no_grad():
-        torch.testing.assert_close(run(args := DEEP[name].args(0)), model(*args)[0], rtol=1e-3, atol=1e-3)
+        torch.testing.assert_close(run(inputs), model(inputs)[0], rtol=1e-3, atol=1e-3)
     return seconds
 
 
@@ -89,7 +98,7 @@ def medians(host, name, patched, rounds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hosts", nargs="+", choices=HOSTS, default=list(HOSTS))
-    parser.add_argument("--models", nargs="+", choices=DEEP, default=list(DEEP))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
