@@ -161,7 +161,8 @@ def test_copying_a_graph_renames_input():
 def test_the_error_texts_are_still_torchs():
     """The matching member of `_torch.AotLimit`, or `_torch.lost_a_tensor`."""
     root = pathlib.Path(torch.__file__).parent
-    files = (path for folder in ("_functorch", "_subclasses", "export", "fx") for path in (root / folder).rglob("*.py"))
+    folders = "_functorch", "_library", "_subclasses", "autograd", "export", "fx"
+    files = (path for folder in folders for path in (root / folder).rglob("*.py"))
     source = re.sub(r'"\s+f?"', "", "".join(path.read_text(encoding="utf-8") for path in files))
     texts = [
         *(text for limit in _torch.AotLimit for text in limit.value),

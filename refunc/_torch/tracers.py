@@ -40,7 +40,7 @@ class AotLimit(enum.Enum):
     BRANCH_ON_DATA = ("GuardOnDataDependentSymNode",)
     NO_FAKE_KERNEL = ("UnsupportedOperatorException", "no fake impl", "no Meta kernel")
     NEEDS_DATA = ("Cannot access data pointer", "is not supported for tensor subclasses", "not allocated yet")
-    NO_DERIVATIVE = ("no autograd formula", "derivative for", "does not implement a backward")
+    NO_DERIVATIVE = ("no autograd formula", "derivative for", "either the backward or vjp method")
 
 
 def limit_behind(error: BaseException) -> AotLimit | None:

@@ -31,7 +31,7 @@ _REMEDIES = {
     _Limit.NO_FAKE_KERNEL: "An op does not run on fake tensors: give it a kernel with torch.library.register_fake.",
     _Limit.NEEDS_DATA: "It reads a tensor's memory: move that code into a torch.library.custom_op.",
     _Limit.NO_DERIVATIVE: "An op has no derivative: detach its operands, or give it one with "
-    "torch.library.register_autograd.",
+    "torch.library.register_autograd. An autograd.Function needs a backward method.",
 }
 
 

@@ -243,7 +243,13 @@ class Rewinds(torch.autograd.Function):
         return grad.sigmoid().bernoulli()
 
 
+class ForwardOnly(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 2)
+
+
 FAILURES = {
+    "a backward method": lambda self, x: (ForwardOnly.apply(self.a).sum(),),
+    "has no derivative": lambda self, x: (torch.special.zeta(self.a, x).sum(),),
     "Save its result": lambda self, x: (Rewinds.apply(self.a).sum(),),
     "mean": lambda self, x: (x * self.a,),
     "not detached": lambda self, x: (x.sum(),),
