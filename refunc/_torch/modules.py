@@ -13,6 +13,11 @@ from .tensors import has_data
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 
+def is_scripted(value: object) -> bool:
+    """TorchScript is being removed: 2.16 has the class, but no longer makes one."""
+    return isinstance(value, getattr(torch.jit, "ScriptModule", ()))
+
+
 def registries(module: torch.nn.Module) -> list[dict[str, object]]:
     """The dictionaries of parameters, buffers and children."""
     return [vars(module)[name] for name in _REGISTRIES]

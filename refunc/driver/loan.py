@@ -50,7 +50,7 @@ class Loan:
         if id(value) in self._copies:
             return self._copies[id(value)]
         made = value
-        if isinstance(value, torch.nn.Module) and not isinstance(value, torch.jit.ScriptModule):
+        if isinstance(value, torch.nn.Module) and not _torch.is_scripted(value):
             made = self._copies[id(value)] = value if isinstance(value, GraphModule) else _torch.container_copy(value)
             self._detach(made)
         elif isinstance(value, torch.Tensor) and _torch.holds_plain_data(value):

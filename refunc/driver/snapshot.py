@@ -44,7 +44,7 @@ class Snapshot:
             undo()
 
     def _members(self, holder: object) -> Iterator[tuple[object, object]]:
-        if isinstance(holder, torch.jit.ScriptModule):  # Its tensors lie in C++.
+        if _torch.is_scripted(holder):  # Its tensors lie in C++.
             self._undo.append(functools.partial(_torch.swap_in, holder, state := state_of(holder)))
             yield from state.items()
             return

@@ -43,7 +43,7 @@ def export(
     Any other tensor of the model that is written, or assigned, becomes a buffer named by its path. The
     program has its own copy of the state that it writes, and shares the rest with `mod`.
     """
-    if not isinstance(mod, torch.nn.Module) or isinstance(mod, torch.jit.ScriptModule):
+    if not isinstance(mod, torch.nn.Module) or _torch.is_scripted(mod):
         raise InputError(f"expected a torch.nn.Module to export; got {type(mod).__name__}")
     if not isinstance(args, list | tuple):
         raise InputError(f"`args` is a tuple of arguments; got {type(args).__name__}")

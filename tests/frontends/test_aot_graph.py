@@ -276,6 +276,7 @@ def test_an_optimizer_or_a_lazy_module_is_refused():
             refunc.aot_export_module(each, (torch.randn(3),))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 cannot script a module")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_scripted_submodule_keeps_its_weights(natively):
     model = module(lambda self, x: (self.layer(x).sum(),), layer=torch.jit.script(nn.Linear(3, 3)))

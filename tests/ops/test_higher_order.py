@@ -193,9 +193,9 @@ def test_triton_kernel_that_takes_one_tensor_twice_is_never_left_to_torch_in_sil
         return y
 
     program = on_fake_cuda(forward)
-    monkeypatch.setattr(_torch, "written_by_triton_kernel", lambda **_: ["source", "target"])  # As with no GPU.
+    monkeypatch.setattr(_torch, "written_by_kernel", lambda op, call: ["source", "target"])  # As with no GPU.
     with pytest.raises(refunc.UnsupportedWriteError, match="two copies"):
         refunc.run_decompositions(program, {})
-    monkeypatch.setattr(_torch, "written_by_triton_kernel", lambda **_: ["target"])
+    monkeypatch.setattr(_torch, "written_by_kernel", lambda op, call: ["target"])
     with pytest.warns(refunc.RefuncWarning, match="one tensor twice"):
         refunc.verify(refunc.run_decompositions(program, {}))
