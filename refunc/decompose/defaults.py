@@ -28,7 +28,9 @@ def like_torch(op: OpOverload, *, whole_table: bool, triton_ops: bool) -> list[E
 
     It always decomposes the composite ops that may alias or write. With `whole_table` it applies its default table.
     """
-    if op is aten.lift_fresh_copy.default or (whole_table and op is aten.fill.Tensor):
+    if op in (aten.lift_fresh_copy.default, aten._embedding_bag_forward_only.default) or (
+        whole_table and op is aten.fill.Tensor
+    ):
         return [_OWN[op]]
     if op in MEASURES or op is aten.sym_size.int:  # The last would only lead back to itself.
         return []
@@ -94,6 +96,8 @@ def _empty_permuted(size: Sequence[Int], order: Sequence[int], **options: object
 
 # For the ops that refunc emits, and common ones, that torch cannot lower or lowers through a copy.
 _OWN: dict[OpOverload, Entry] = {
+    # `embedding_bag` picks it because an entry's arguments require no gradient. It has no derivative, and is not core.
+    aten._embedding_bag_forward_only.default: aten._embedding_bag.default,
     aten.as_strided_scatter.default: _as_strided_scatter,
     aten.copy.default: _copy,
     aten.diagonal_scatter.default: _diagonal_scatter,

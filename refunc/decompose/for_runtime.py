@@ -29,14 +29,15 @@ from refunc.ops.dead_code import eliminate_dead_code
 from refunc.removal.exits import AsMutations, Exit
 
 aten = torch.ops.aten
+_SAME_VALUE = (aten.detach.default, aten.alias.default)
 
 
 def drop_eager_only_calls(module: GraphModule) -> bool:
-    """Erase each `detach`, each check of strides, and the random ops that nothing reads."""
+    """Erase each `detach` and `alias`, each check of strides, and the random ops that nothing reads."""
     modified = False
     for each in list(subgraphs.all_modules(module)):
         graph, measuring = each.graph, measuring_nodes(each.graph)
-        for node in graph.find_nodes(op="call_function", target=aten.detach.default):
+        for node in (node for op in _SAME_VALUE for node in graph.find_nodes(op="call_function", target=op)):
             if _may_stand_for(node.all_input_nodes[0], node):
                 node.replace_all_uses_with(node.all_input_nodes[0])
         for check in filter(

@@ -24,11 +24,15 @@ def point_back(copied: GraphModule, original: GraphModule) -> None:
 
 
 def complete(module: GraphModule, fakes: Fakes) -> None:
-    """Give `original_aten` and `tensor_meta` to the calls that lack them."""
+    """Give `original_aten` and `tensor_meta` to the calls that lack them, and take the data out of `val`."""
     known: dict[Layout, object] = {}
     with fakes.quietly():
         for node in (node for each in subgraphs.all_modules(module) for node in each.graph.nodes):
             meta, value = node.meta, node.meta.get("val")
+            if isinstance(value, _torch.FakeTensor) and value.constant is not None:
+                # ExecuTorch's passes would run on the data, in a fake mode of their own.
+                meta["val"] = value.detach().requires_grad_(value.requires_grad)
+                meta["val"].constant = None
             if node.op != "call_function":
                 continue
             if "original_aten" not in meta:

@@ -107,7 +107,13 @@ def remember(self, x):
     return y
 
 
-@pytest.mark.parametrize("forward", [clamp_unseen, through_a_reshape, unread_random, transposed, remember])
+def broadcast_copy(self, x):
+    return torch.zeros(3, 4, dtype=torch.int32).copy_(x[0] * 5).float()[:]
+
+
+@pytest.mark.parametrize(
+    "forward", [clamp_unseen, through_a_reshape, unread_random, transposed, remember, broadcast_copy]
+)
 def test_for_runtime_leaves_out_what_only_eager_needs(forward):
     eager_only = {"alias", "detach", "nan_to_num", "clone", "sym_stride", "_assert_scalar", "rand"}
     assert eager_only & set(ops(refunc.run_decompositions(exported(forward))))
@@ -202,3 +208,36 @@ def test_onnx_takes_its_own_op_for_an_in_place_one():
     assert proto.graph.node[-1].op_type == "Sigmoid"
     (found,) = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, {"x": X.numpy()})
     torch.testing.assert_close(torch.from_numpy(found), forward(None, X))
+
+
+def with_a_constant(self, x):
+    scales = torch.tensor([1.0, 2, 3, 4])
+    scales[1] = 5
+    return x * scales
+
+
+def test_no_fake_value_holds_data():
+    program = exported(with_a_constant)
+    result = refunc.run_decompositions(program)
+    before, after = (each.graph.find_nodes(op="placeholder")[-2].meta["val"] for each in (program, result))
+    assert before.constant is not None and after.constant is None
+
+
+def test_xnnpack_takes_a_partition_of_constants():
+    exir = pytest.importorskip("executorch.exir")
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.runtime import Runtime
+
+    with refunc.patch_torch():
+        edge = exir.to_edge_transform_and_lower(exported(with_a_constant), partitioner=[XnnpackPartitioner()])
+    loaded = Runtime.get().load_program(edge.to_executorch().buffer)
+    torch.testing.assert_close(loaded.load_method("forward").execute([X])[0], with_a_constant(None, X))
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_embedding_bag_is_lowered_to_the_core_op_that_has_a_derivative(mode):
+    model, args = nn.EmbeddingBag(5, 3, mode=mode), (torch.tensor([1, 2, 4, 2]), torch.tensor([0, 3]))
+    result = refunc.run_decompositions(torch.export.export(model, args))
+    assert calls(result)[0].target is aten._embedding_bag.default
+    ours, eager = (torch.autograd.grad(each(*args).sin().sum(), each.weight) for each in (result.module(), model))
+    torch.testing.assert_close(ours, eager)
