@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
+from typing import TypeGuard
 
 import torch
 from torch.fx import Graph, GraphModule
@@ -13,7 +14,7 @@ from .tensors import has_data
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 
-def is_scripted(value: object) -> bool:
+def is_scripted(value: object) -> TypeGuard[torch.nn.Module]:
     """TorchScript is being removed: 2.16 has the class, but no longer makes one."""
     return isinstance(value, getattr(torch.jit, "ScriptModule", ()))
 

@@ -50,7 +50,11 @@ def check(op: OpOverload, uses: Sequence[Use], one_value: bool) -> Verdict:
     written = () if one_value and traits.has(op, Trait.IDEMPOTENT) else (use.alias for use in uses if use.written)
     in_turn, doubts = False, [Doubt(alias, None) for alias in written if _overlaps_itself(alias)]
     for target, other in _meetings(uses):
-        if _is_foreach(op) and None not in (target.position, other.position) and target.position != other.position:
+        if (
+            effects.is_foreach(op)
+            and None not in (target.position, other.position)
+            and target.position != other.position
+        ):
             in_turn = True
         elif doubt := _judge(op, target, other):
             doubts.append(doubt)
@@ -135,12 +139,8 @@ def _is_batchable(alias: Alias) -> bool:
     return step is None or isinstance(step, Select | Permute)
 
 
-def _is_foreach(op: OpOverload) -> bool:
-    return op.name().startswith("aten::_foreach_")
-
-
 def _is_elementwise(op: OpOverload) -> bool:
-    return traits.is_elementwise(op) or _is_foreach(op)
+    return traits.is_elementwise(op) or effects.is_foreach(op)
 
 
 def _conflict(op: OpOverload, target: Use, operand: Use) -> Answer:

@@ -133,6 +133,10 @@ def writes_unseen_by_autograd(op: OpOverload) -> bool:
     return op.namespace not in ("aten", "prims") and bool(signature(op).written) and not _torch.has_own_derivative(op)
 
 
+def is_foreach(op: OpOverload) -> bool:
+    return op.name().startswith("aten::_foreach_")
+
+
 def is_collective(op: OpOverload) -> bool:
     return op.namespace in ("c10d", "_c10d_functional", "c10d_functional")
 

@@ -21,7 +21,7 @@ from refunc.ir.value import Argument, Value
 from refunc.ops import effects, traits
 from refunc.ops.custom_ops import by_wrapping, can_wrap
 from refunc.ops.known_results import known_result
-from refunc.ops.out_of_place import Form, Named, by_variant, variant_arguments, variant_of
+from refunc.ops.out_of_place import Form, Named, by_foreach_variant, by_variant, variant_arguments, variant_of
 from refunc.ops.traits import Trait
 
 aten = torch.ops.aten
@@ -53,7 +53,7 @@ def _rule_for(op: OpOverload) -> Rule:
     if traits.has(op, Trait.NO_FUNCTIONAL_FORM) or not spec.written:
         return _refuse
     if op.namespace == "aten" and variant_of(op):
-        return _by_writing_variant if spec.hidden else by_variant
+        return _by_writing_variant if spec.hidden else by_foreach_variant if effects.is_foreach(op) else by_variant
     return by_wrapping if can_wrap(op) else _refuse
 
 

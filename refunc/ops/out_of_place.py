@@ -101,6 +101,8 @@ def by_variant(draft: Draft, op: OpOverload, named: Named) -> Form:
     target = named[spec.written[0]]
     if spec.random and type(target) is Value and not spec.outs:  # Samples follow the target's layout.
         named = named | {spec.written[0]: emit.restride(draft, target, target.layout.dense)}
+    if traits.has(variant.op, Trait.NO_DERIVATIVE):
+        named = mapped(lambda each: emit.detach(draft, each) if type(each) is Value and each.grad else each, named)
     args, kwargs = variant_arguments(variant, named)
     if spec.outs and type(target) is Value:
         kwargs |= _options_of_out(draft, variant, args, kwargs, target.layout)
@@ -115,6 +117,23 @@ def by_variant(draft: Draft, op: OpOverload, named: Named) -> Form:
         _flag_doubtful_strides(op, variant.op, call, call, target)
         return Form({spec.written[0]: call}, [None])
     return _several_results(draft, op, variant.op, call, named)
+
+
+def by_foreach_variant(draft: Draft, op: OpOverload, named: Named) -> Form:
+    """The variant gives all its results a gradient if one requires it, so a mixed call goes one by one."""
+    if not any(each.grad for each in leaves(named, Value)) or not draft.scope.modes.after(draft.now).grad:
+        return by_variant(draft, op, named)
+    calls = one_by_one(named)
+    if isinstance(named.get("scalars"), Value) or all(any(each.grad for each in leaves(one, Value)) for one in calls):
+        return by_variant(draft, op, named)
+    (name,) = effects.signature(op).written
+    return Form({name: leaves([by_variant(draft, op, one).written[name] for one in calls], Value)}, [])
+
+
+def one_by_one(named: Named) -> list[Named]:
+    """The arguments of a foreach op, for each of its tensors alone."""
+    lists = {name: each for name, each in named.items() if isinstance(each, list | tuple)}
+    return [named | dict(zip(lists, ([each] for each in row))) for row in zip(*lists.values())]
 
 
 def _several_results(draft: Draft, op: OpOverload, variant: OpOverload, call: Value, named: Named) -> Form:

@@ -46,6 +46,7 @@ class Trait(enum.Enum):
     ELEMENTWISE = enum.auto()  # Though it is not tagged pointwise.
     OUT_MAY_BE_SELF = enum.auto()
     BACKWARD_IGNORES_SELF = enum.auto()
+    NO_DERIVATIVE = enum.auto()  # Though the op that writes has one, which is zero.
     SCATTERS = enum.auto()  # It changes a few elements, and copies all the others.
     SAMPLES_IN_MEMORY_ORDER = enum.auto()  # Also for a non-dense tensor, unlike `normal`.
     NO_FUNCTIONAL_FORM = enum.auto()  # It changes autograd or allocator state, which no value can stand for.
@@ -120,7 +121,9 @@ TABLE: dict[str, tuple[Trait | HiddenWrite, ...]] = {
     "index_put_ index_copy_ index_add_ index_fill_": (T.BACKWARD_IGNORES_SELF,),
     "index_put index_copy index_add index_fill index_reduce put": (T.SCATTERS,),
     "scatter scatter_add scatter_reduce masked_scatter": (T.SCATTERS,),
-    "uniform_ uniform.default bernoulli.p": (T.SAMPLES_IN_MEMORY_ORDER,),
+    "uniform_ uniform.default": (T.SAMPLES_IN_MEMORY_ORDER,),
+    "bernoulli.p": (T.SAMPLES_IN_MEMORY_ORDER, T.NO_DERIVATIVE),
+    "normal_functional bernoulli.Tensor": (T.NO_DERIVATIVE,),
     "requires_grad_ retain_grad set_data record_stream": (T.NO_FUNCTIONAL_FORM,),
     "cholesky cholesky_solve _fft_c2c _fft_c2r _fft_r2c": (T.COPIES_INTO_OUT,),
     "fft_fft fft_fft2 fft_fftn fft_ifft fft_ifft2 fft_ifftn fft_fftfreq fft_rfftfreq": (T.COPIES_INTO_OUT,),

@@ -14,14 +14,16 @@ from refunc.aliasing import scan
 from refunc.aliasing.links import picked
 from refunc.aliasing.regions import Region, aliases_of, find_regions
 from refunc.errors import Unsupported, blaming
+from refunc.ir import emit
 from refunc.ir.draft import Draft
-from refunc.ir.nested import leaves
+from refunc.ir.nested import leaves, mapped
 from refunc.ir.scope import Scope, is_input
 from refunc.ir.sizes import same_shape
 from refunc.ir.value import Value
-from refunc.ops import effects, functional_forms, subgraphs
+from refunc.ops import effects, functional_forms, subgraphs, traits
 from refunc.ops.out_of_place import Named
 from refunc.ops.selection import Selector
+from refunc.ops.traits import Trait
 from refunc.removal.plan import is_literal
 
 aten = torch.ops.aten
@@ -53,6 +55,7 @@ def draft_copies(scope: Scope, regions: Sequence[Region], keep: Selector) -> Dra
         return current[node] if node in current else draft.existing(node)
 
     writes = {write for region in regions for write in region.writes if not keep(write)}
+    draft.needs_grad = _reached_by_gradients(scope, regions)
     for node in scope.position:
         draft.at(node)
         op, pick = _torch.aten_op(node.target), picked(scope, node) if node.target is operator.getitem else None
@@ -68,6 +71,20 @@ def draft_copies(scope: Scope, regions: Sequence[Region], keep: Selector) -> Dra
     return draft
 
 
+def _reached_by_gradients(scope: Scope, regions: Sequence[Region]) -> set[Node]:
+    """A write hands its gradient to every alias, so what follows it in its region counts too."""
+    reached, written = set(scope.grad_inputs), set[Node]()
+    aliases = {write: region.nodes for region in regions for write in region.writes}
+    for node in scope.position if reached else ():
+        if any(each in reached or each in written for each in node.all_input_nodes) and subgraphs.tracks_grad(
+            scope, node
+        ):
+            reached.add(node)
+            if node in aliases and node not in written:
+                written.update([node, *aliases[node]])
+    return reached
+
+
 def _as_copies(draft: Draft, op: OpOverload, named: Named) -> list[Value | None]:
     spec = effects.signature(op)
     remedy = "Its storage has a kept write. Add it to `keep`, or write it out of place."
@@ -80,7 +97,7 @@ def _as_copies(draft: Draft, op: OpOverload, named: Named) -> list[Value | None]
     allocations = [aliases_of(draft.scope).locate(each.node).allocation for each in tensors if each.node]
     if op.namespace != "aten" and len(set(allocations)) < len(allocations):
         raise Unsupported(f"Some of its arguments share storage, which copies of them would not. {remedy}")
-    form = functional_forms.compute(draft, op, named)
+    form = functional_forms.compute(draft, op, named | _safe_to_save(draft, op, named))
     copies = {}
     for name in effects.written_names(op, named):
         for target, value in zip(leaves(named.get(name), Value), leaves(form.written.get(name), Value)):
@@ -89,3 +106,17 @@ def _as_copies(draft: Draft, op: OpOverload, named: Named) -> list[Value | None]
             copies[name] = draft.call(aten.copy_.default, (target, value), {}, target.layout, target)
             copies[name].live = True
     return [copies[name] if name else result for name, result in zip(spec.returns, form.results)]
+
+
+def _safe_to_save(draft: Draft, op: OpOverload, named: Named) -> Named:
+    """Copies of the targets, if backward may need their old values, which the `copy_` spoils."""
+    unsaved = functional_forms.overwritten_names(op) or traits.has(op, Trait.BACKWARD_IGNORES_SELF)
+    if (
+        unsaved
+        or op.namespace != "aten"
+        or "self" not in effects.signature(op).written
+        or draft.origin not in draft.needs_grad
+    ):
+        return {}
+    reason = "backward needs it, and it is written in place"
+    return {"self": mapped(lambda each: emit.copy(draft, each, each.layout.dense, reason), named["self"])}

@@ -19,7 +19,7 @@ from refunc.ir.nested import leaves, mapped
 from refunc.ir.sizes import same_shape
 from refunc.ir.value import Value
 from refunc.ops import effects, functional_forms, subgraphs, traits
-from refunc.ops.out_of_place import Named
+from refunc.ops.out_of_place import Named, one_by_one
 from refunc.ops.traits import Trait
 from refunc.removal import checks, control_flow, custom_writes
 from refunc.removal.contents import Contents
@@ -41,10 +41,8 @@ def write(env: Environment, visit: Visit, rewrite_subgraph: control_flow.Rewrite
     if op is None:
         _begin_results(env, visit, _write_in_subgraphs(env, visit, rewrite_subgraph))
     elif visit.verdict.in_turn:
-        named = effects.by_name(op, node.args, node.kwargs)
-        for index in range(len(leaves(node.args[0], Node))):
-            one = {name: each[index : index + 1] for name, each in named.items() if isinstance(each, list | tuple)}
-            _write_by_op(env, visit, op, named | one)
+        for one in one_by_one(effects.by_name(op, node.args, node.kwargs)):
+            _write_by_op(env, visit, op, one)
     elif not effects.signature(op).metadata:
         results = _write_by_op(env, visit, op, effects.by_name(op, node.args, node.kwargs))
         if any(results):

@@ -80,3 +80,44 @@ def test_no_grad_holds_where_torch_removes_the_writes():
     )
     with pytest.raises(refunc.UnsupportedWriteError, match="differentiate this write"):
         refunc.export(module(lambda self, x: forward(self, x, True)), (x,))
+
+
+def assert_same_gradients(model, result, calls=1):
+    for seed in range(calls):
+        found = []
+        for run in (result, model):
+            torch.manual_seed(seed)
+            x = torch.randn(3, requires_grad=True)
+            found.append((y := run(x), torch.autograd.grad(y.sum(), x)))
+        torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize(
+    "sample", [lambda y: y.normal_(), lambda y: y.bernoulli_(0.5), lambda y: y[1:].bernoulli_(y[:2].sigmoid())]
+)
+def test_sampling_in_place_leaves_a_gradient_of_zero(sample):
+    model = on_a_copy(sample)
+    assert_same_gradients(model, refunc.export(model, (torch.randn(3, requires_grad=True),)).module())
+
+
+@pytest.mark.parametrize("keep", [None, [torch.ops.aten.add_]])
+def test_a_foreach_op_gives_no_history_to_a_buffer(keep):
+    def forward(self, x):
+        y = x.sin()
+        torch._foreach_mul_([y, self.count.add_(1)], 0.5)
+        return y * self.count.clone()
+
+    model, twin = (module(forward, {"count": torch.ones(3)}) for _ in range(2))
+    result = refunc.export(twin, (torch.randn(3, requires_grad=True),), keep=keep).module()
+    assert_same_gradients(model, result, calls=2)
+    assert not result.count.requires_grad
+
+
+def test_a_write_beside_a_kept_one_saves_its_old_value():
+    def forward(self, x):
+        y = torch.ones(2, 3)
+        y[0].add_(x)
+        return y.mul_(x).pow_(2)
+
+    program = torch.export.export(model := module(forward), (torch.randn(3, requires_grad=True),))
+    assert_same_gradients(model, refunc.functionalize(program, keep=[torch.ops.aten.add_]).module())
