@@ -294,7 +294,7 @@ class Recorder(_torch.TorchDispatchMode):
         shape_env = self.draft.fakes.shape_env
         if shape_env is not None and shape_env.pending_fresh_unbacked_symbols:
             self.draft.introduce(call, compute_unbacked_bindings(shape_env, result) or {})
-        elif call.target is aten._local_scalar_dense.default and isinstance(result, SYMBOLIC):
+        elif isinstance(result, SYMBOLIC) and call.target in (aten._local_scalar_dense.default, aten.item.default):
             self.draft.introduce(call, dict.fromkeys(result.node.expr.free_symbols - self._bound, ()))
         if (annotations := _annotations()) != self._outer_annotations:
             call.annotations = dict(annotations)

@@ -163,9 +163,10 @@ def test_a_fill_from_a_tensor_keeps_its_gradient():
     torch.testing.assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in (result, fn)))
 
 
-def test_split_at_indices_in_a_tensor():
+@pytest.mark.parametrize("table", [None, {}])
+def test_split_at_indices_in_a_tensor(table):
     model, x = module(lambda self, x, at: x.tensor_split(at)), torch.arange(5.0)
-    result = lowered(torch.export.export(model, (x, torch.tensor([1, 3]))))
+    result = lowered(torch.export.export(model, (x, torch.tensor([1, 3]))), table)
     assert "tensor_split" not in ops(result)
     for each in (reloaded(result), result.run_decompositions()):
         assert_same_module(model, each, (x, torch.tensor([2, 4])))
