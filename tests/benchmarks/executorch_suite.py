@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import concurrent.futures
 import contextlib
 import importlib.util
 import multiprocessing
@@ -46,8 +47,9 @@ def main():
     parser.add_argument("-k", default="", help="as for pytest")
     options, lost = parser.parse_args(), False
     for flow in options.flows:
-        with multiprocessing.get_context("spawn").Pool(2, maxtasksperchild=1) as pool:
-            stock, ours = pool.starmap(outcomes, [(flow, patched, options) for patched in (False, True)], 1)
+        # Unlike a Pool, this raises an error if a kernel takes its process down.
+        with concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+            stock, ours = pool.map(outcomes, [flow] * 2, (False, True), [options] * 2)
         for side, found in (("torch", stock), ("refunc", ours)):
             print(f"{flow}, {side}: {dict(collections.Counter(found.values()))}", flush=True)
         for name, outcome in stock.items():

@@ -7,6 +7,7 @@ import copy
 import operator
 import os
 import random
+import re
 
 import pytest
 import torch
@@ -184,8 +185,8 @@ def edited_program(rng):
             found = answers(program, inputs)
         except StopIteration:
             continue
-        except Exception:
-            if edit in (insert_a_call, replace_a_pattern):
+        except Exception as error:
+            if edit in (insert_a_call, replace_a_pattern) or isinstance(error, SystemError):  # These cannot be undone.
                 return None
             for node, target, args in before[0]:
                 if node.target is not target or node.args is not args:
@@ -209,7 +210,13 @@ def test_lowering_gives_the_answer_of_the_edited_program(seed):
         with pytest.raises(Exception, match=r"cond|branch"):
             program.run_decompositions()
         return
-    torch.testing.assert_close(answers(result, inputs), expected, rtol=1e-4, atol=1e-4, equal_nan=True)
+    try:
+        found = answers(result, inputs)
+    except AssertionError as guard:  # An edit such as `x[:6]` on a dynamic size makes a tracer assume which is less.
+        with pytest.raises(AssertionError, match=re.escape(str(guard))):
+            answers(program.run_decompositions(), inputs)
+        found, expected = answers(result, inputs[:1]), answers(program, inputs[:1])
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
 
 
 def test_an_edit_that_agrees_at_the_example_is_noticed():
