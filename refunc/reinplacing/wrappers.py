@@ -12,10 +12,11 @@ from refunc._torch import OpOverload
 from refunc.aliasing import assumptions
 from refunc.aliasing.links import Slot
 from refunc.aliasing.views import View
+from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves, mapped
 from refunc.ir.scope import Scope
 from refunc.ops import effects, subgraphs, view_rules
-from refunc.ops.step_search import steps_between
+from refunc.ops.step_search import box_as_in_example, steps_between
 from refunc.ops.steps import Anywhere, Permute, Select, Slice, Step
 from refunc.reinplacing.updates import Call, Update
 
@@ -94,9 +95,17 @@ def _argument(scope: Scope, node: Node, prefix: str, bases: list[Node]) -> View 
     whole = scope.layout(base)
     if "storage_offset" in described:
         place = whole.at(described["size"], described["stride"], described["storage_offset"])
-        steps = steps_between(scope, whole, place)
+        steps = _selections(whole, place) or steps_between(scope, whole, place)
         return View(base, (Anywhere(place, relative=False),) if steps is None else tuple(steps))
     if "slice_dim" in described:
         dim, start, end = (described[f"slice_{key}"] for key in ("dim", "start", "end"))
         return View(base, tuple(view_rules.slicing(whole, dim, start, end, 1, end - start)))
     return View(base)
+
+
+def _selections(whole: Layout, place: Layout) -> list[Step]:
+    """For a row that a dynamic size may lack. `select` then fails as the wrapper does, where a slice would shrink."""
+    found = box_as_in_example(whole, place)
+    if found is None or found.inside or not found.layout.same_elements(place):
+        return []
+    return found.steps if all(isinstance(step, Select | Permute) for step in found.steps) else []

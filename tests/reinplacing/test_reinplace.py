@@ -429,3 +429,14 @@ def test_a_slice_whose_length_has_no_stated_maximum_is_written_in_place():
     back = refunc.reinplace(program)
     assert not back.graph_signature.buffers_to_mutate
     assert_same_module(build(), back, (torch.ones(2, 3),), (torch.ones(2, 7),))
+
+
+def test_a_custom_op_on_a_row_of_a_dynamic_batch_leaves_no_copy():
+    def forward(self, x):
+        y = x.sin()
+        bump(y[1], x[0])
+        return y
+
+    back = refunc.reinplace(refunc.export(module(forward), noise((3, 4)), dynamic_shapes=({0: torch.export.Dim.AUTO},)))
+    assert ops(back) == ["sin", "select", "select", "bump"]
+    assert_same_module(module(forward), back, noise((2, 4)), noise((5, 4)))
