@@ -146,6 +146,7 @@ OUTSIDE_THE_DATABASE = [
     (aten._foreach_norm.Scalar, ([X, HEADS],), {}),
     (aten._foreach_pow.ScalarAndTensor, (2.0, [X]), {}),
     (aten._foreach_copy.default, ([X], [WHOLE[:, None]]), {}),
+    (aten._cdist_forward.default, (HEADS, GROUPS[:, :1], 2.0, None), {}),
     (aten.__lshift__.Scalar, (WHOLE, 3), {}),
     (aten.__rshift__.Scalar, (WHOLE, 2), {}),
     (aten.ge.Scalar, (WHOLE.to(torch.uint8), 300), {}),

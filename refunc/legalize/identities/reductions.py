@@ -130,6 +130,14 @@ def _batch_norm_as_arithmetic(
     return cast(output, x.dtype), *(filled(each, 0, each.shape) for each in result[1:])
 
 
+@identity(aten._cdist_forward.default, values_only=True)
+def _cdist_as_norm(a: Tensor, b: Tensor, p: float, _: object) -> Tensor:
+    """For the orders whose kernel carries a NaN through. `cdist` calls another op where it multiplies matrices."""
+    if not 0 < p < math.inf:
+        return NotImplemented
+    return aten.linalg_vector_norm.default(aten.unsqueeze.default(a, -2) - aten.unsqueeze.default(b, -3), p, [-1])
+
+
 @identity(aten._softmax.default, result=True)
 def _softmax_as_exp(result: Tensor, x: Tensor, dim: int, _: bool) -> Tensor:
     if not has_elements(x):
