@@ -47,7 +47,9 @@ _MOST_REPEATS, _MOST_FAILURES = 3, 2
 @functools.cache
 def entries_for(op: OpOverload, for_runtime: bool) -> list[Entry]:
     """All that is known of how to lower an op. Among equally cheap ways the first wins."""
-    identities = [each for each in IDENTITIES.get(op, ()) if for_runtime or not each.values_only]
+    identities = [
+        each for each in IDENTITIES.get(op, ()) if not (each.for_gradient if for_runtime else each.values_only)
+    ]
     return (
         []
         if effects.signature(op).written
@@ -178,7 +180,7 @@ class Search:
         entries = [self._policy.table[request.op]] if request.op in self._policy.table else []
         entries += entries_for(request.op, self._policy.for_runtime) if isinstance(request.op, OpOverload) else ()
         for entry in entries:
-            yield Way(goal, entry, own + _penalty(request.op, entry))
+            yield Way(goal, entry, own + _penalty(request.op, entry, self._policy.for_runtime))
         if request.op in self._policy.tolerated:
             yield Way(goal, None, _LEFT_IN, recorded=True)
 
@@ -190,7 +192,8 @@ class Search:
             self.graph.remove_node(way)
             self._unsolved.remove_node(way)
             return
-        way.recorded, way.cost = True, _penalty(way.goal.target, way.entry) + narrows * _NARROWS_SIZES
+        penalty = _penalty(way.goal.target, way.entry, self._policy.for_runtime)
+        way.recorded, way.cost = True, penalty + narrows * _NARROWS_SIZES
         needs = self._needs(way, fragment)
         self.graph.add_weighted_edges_from((way, goal, count) for goal, count in needs.items())
         if any(goal.solved and goal.way is None for goal in needs):
@@ -229,13 +232,13 @@ class Search:
         return fragment, not all(_torch.holds_as_traced(fakes.symbols, guard) for guard in guards)
 
 
-def _penalty(op: object, entry: Entry) -> int:
+def _penalty(op: object, entry: Entry, for_runtime: bool) -> int:
     """torch's decompositions for its compilers take less care over extreme values than the identities do."""
     if isinstance(entry, Identity):
         return _LOSES_PRECISION * entry.lossy
     is_for_compilers = (
         isinstance(op, OpOverload)
-        and op in IDENTITIES
+        and any(isinstance(each, Identity) for each in entries_for(op, for_runtime))
         and entry is _torch.registered_entry(op) is not _torch.default_entry(op)
     )
     return _SECOND_CHOICE * is_for_compilers

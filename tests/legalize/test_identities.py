@@ -121,7 +121,8 @@ def check_call(op, *call):
 @pytest.mark.parametrize("info", op_db[::EVERY], ids=lambda info: info.full_name)
 def test_identities_equal_their_ops(info):
     torch.manual_seed(0)
-    with warnings.catch_warnings():
+    # On some CPUs oneDNN's float32 `gelu` takes infinity to NaN, unlike torch's own kernel.
+    with warnings.catch_warnings(), torch.backends.mkldnn.flags(enabled="gelu" not in info.name, allow_tf32=None):
         warnings.simplefilter("ignore")
         for dtype in DTYPES:
             for call in calls_of(info, dtype) if info.supports_dtype(dtype, "cpu") else ():

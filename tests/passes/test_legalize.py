@@ -227,6 +227,17 @@ def test_gradients_are_kept_unless_it_is_for_a_runtime():
     assert len(ops(Legalize(ACCELERATOR, for_runtime=True)(exported(fn, x)).graph_module)) < len(ops(exact))
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [F.normalize, F.relu6, F.selu, lambda x: x.norm(0.5, -1), lambda x: F.hardtanh(x, -200, 3)],
+    ids=["normalize", "relu6", "selu", "norm", "hardtanh"],
+)
+def test_gradients_at_zeros_bounds_and_overflows(fn):
+    x = torch.tensor([[0.0, 0.0, 0.0], [-200.0, 0.0, 6.0], [200.0, 3.0, -1.0]], requires_grad=True)
+    result = Legalize(ACCELERATOR)(exported(fn, x)).graph_module.module()
+    torch.testing.assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in (result, fn)))
+
+
 def test_strides_and_aliases_are_kept_without_clone():
     def fn(x):
         return x.t().reshape(-1), x.long().ceil(), x.t().cumsum(0).neg()

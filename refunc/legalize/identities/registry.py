@@ -33,6 +33,7 @@ class Identity:
     function: Entry
     lossy: bool = False  # It loses more precision than another order of rounding does.
     values_only: bool = False  # Its gradient may differ from the op's, as at a tie, so it is only for a runtime.
+    for_gradient: bool = False  # It spends calls on eager's gradient, so a runtime does without it.
     result: bool = False  # Its function first gets the op's own result, for the shape and the dtype.
     any_dtype: bool = False  # It holds for complex tensors too.
 
