@@ -79,7 +79,7 @@ class Legalize(GraphPass):
         if left:
             with working():
                 raise no_way_down(searches[-1], left)
-        _log_lossy_identities(result)
+        _log_losses(result, self.policy.for_runtime)
         return pass_result(result, True) if stage.modified or result is not stage.graph else pass_result(graph, False)
 
     def _is_finished(self, graph: Subject) -> bool:
@@ -118,8 +118,10 @@ def _is_bookkeeping(node: Node) -> bool:
     return gives_no_tensor and effects.kind_of(node) is effects.Kind.PURE
 
 
-def _log_lossy_identities(graph: Subject) -> None:
+def _log_losses(graph: Subject, for_runtime: bool) -> None:
     nodes = (node for each in subgraphs.all_modules(module_of(graph)) for node in each.graph.nodes)
     steps = {step for chain in {node.meta.get(DECOMPOSED_FROM, ()) for node in nodes} for step in chain}
     for step in sorted(steps.intersection(lossy_identities())):
         logger.warning("Legalize: %s was lowered by `%s`, which loses precision", *step)
+    if not for_runtime and any(step.op == str(torch.ops.aten.detach.default) for step in steps):
+        logger.warning("Legalize: aten.detach.default is not in `ops`, and what stands for it passes gradients")

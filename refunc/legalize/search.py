@@ -233,15 +233,15 @@ class Search:
 
 
 def _penalty(op: object, entry: Entry, for_runtime: bool) -> int:
-    """torch's decompositions for its compilers take less care over extreme values than the identities do."""
+    """torch's decompositions take less care than the identities do: over gradients, and for compilers over extremes."""
     if isinstance(entry, Identity):
         return _LOSES_PRECISION * entry.lossy
-    is_for_compilers = (
-        isinstance(op, OpOverload)
-        and any(isinstance(each, Identity) for each in entries_for(op, for_runtime))
-        and entry is _torch.registered_entry(op) is not _torch.default_entry(op)
-    )
-    return _SECOND_CHOICE * is_for_compilers
+    if not isinstance(op, OpOverload):
+        return 0
+    identities = [each for each in entries_for(op, for_runtime) if isinstance(each, Identity)]
+    is_for_compilers = bool(identities) and entry is _torch.registered_entry(op) is not _torch.default_entry(op)
+    loses_gradient = any(each.for_gradient for each in identities) and entry in defaults.every_way(op)
+    return _SECOND_CHOICE * (is_for_compilers or loses_gradient)
 
 
 def _cost(op: object, result: Info) -> int:

@@ -227,15 +227,37 @@ def test_gradients_are_kept_unless_it_is_for_a_runtime():
     assert len(ops(Legalize(ACCELERATOR, for_runtime=True)(exported(fn, x)).graph_module)) < len(ops(exact))
 
 
-@pytest.mark.parametrize(
-    "fn",
-    [F.normalize, F.relu6, F.selu, lambda x: x.norm(0.5, -1), lambda x: F.hardtanh(x, -200, 3)],
-    ids=["normalize", "relu6", "selu", "norm", "hardtanh"],
-)
+SINGULAR = {
+    **{
+        fn.__name__: fn for fn in (F.normalize, F.relu6, F.selu, F.celu, F.softplus, F.mish, F.hardswish, F.hardsigmoid)
+    },
+    "norm": lambda x: x.norm(0.5, -1),
+    "hardtanh": lambda x: F.hardtanh(x, -200, 3),
+    "sinc": lambda x: (x / 7).sinc(),
+    "std": lambda x: x.std(-1),
+    "std_mean": lambda x: sum(torch.std_mean(x, -1)),
+    "clamp": lambda x: x[1:].clamp(x[0], x[0] + 3),
+    "clamp_min": lambda x: x[1:].clamp_min(x[0]),
+    "clamp_max": lambda x: x[1:].clamp_max(x[0]),
+}
+
+
+@pytest.mark.parametrize("fn", SINGULAR.values(), ids=SINGULAR)
 def test_gradients_at_zeros_bounds_and_overflows(fn):
-    x = torch.tensor([[0.0, 0.0, 0.0], [-200.0, 0.0, 6.0], [200.0, 3.0, -1.0]], requires_grad=True)
+    x = torch.tensor([[0.0, 0.0, 0.0], [-200.0, 0.0, 6.0], [200.0, 3.0, -1.0], [-3.0, 1.0, 2.0]], requires_grad=True)
     result = Legalize(ACCELERATOR)(exported(fn, x)).graph_module.module()
     torch.testing.assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in (result, fn)))
+
+
+def test_a_lowered_detach_is_logged(caplog):
+    x = torch.randn(3, requires_grad=True)
+    program = exported(lambda x: x.detach() * x, x)
+    kept = Legalize([aten.mul, aten.view, aten.detach])(program).graph_module.module()
+    torch.testing.assert_close(torch.autograd.grad(kept(x).sum(), x), (x,))
+    Legalize([aten.mul, aten.view], for_runtime=True)(program)
+    assert "passes gradients" not in caplog.text
+    Legalize([aten.mul, aten.view])(program)
+    assert "passes gradients" in caplog.text
 
 
 def test_strides_and_aliases_are_kept_without_clone():
