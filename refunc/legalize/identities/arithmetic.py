@@ -246,15 +246,35 @@ def _clamp_as_extremes(result: Tensor, x: Tensor, low: Operand | None, high: Ope
     return x if high is None else torch.minimum(x, _bound(high, x))
 
 
+# Later, a value at a bound gets no gradient, or shares it with a tensor bound unless the two bounds meet.
+_CLAMP_PASSES_TIES = torch.__version__ < "2.14.0.dev0"
+
+
 @identity(aten.clamp.default, result=True)
 def _clamp_as_where(result: Tensor, x: Tensor, low: Number | None, high: Number | None) -> Tensor:
     if any(isinstance(each, float) and math.isnan(each) for each in (low, high)):
         return NotImplemented
     x = cast(x, result.dtype)
-    # From torch 2.14, a value at a bound gets no gradient.
-    below, above = (torch.lt, torch.gt) if torch.__version__ < "2.14.0.dev0" else (torch.le, torch.ge)
+    below, above = (torch.lt, torch.gt) if _CLAMP_PASSES_TIES else (torch.le, torch.ge)
     x = x if low is None else choose(below(x, bound := _bound(low, x)), bound, x)
     return x if high is None else choose(above(x, bound := _bound(high, x)), bound, x)
+
+
+@identity(aten.clamp.Tensor, result=True, for_gradient=True)
+def _clamp_between_tensors(result: Tensor, x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
+    if not result.is_floating_point():
+        return NotImplemented
+    chosen = x = cast(x, result.dtype)
+    if low is not None:
+        low = _bound(low, x)
+        chosen = choose((chosen < low) | low.isnan(), low, chosen)
+    if high is not None:
+        high = _bound(high, x)
+        chosen = choose((chosen > high) | high.isnan(), high, chosen)
+    if _CLAMP_PASSES_TIES:
+        return chosen
+    shared = _clamp_as_extremes(result, x, low, high)
+    return shared if low is None or high is None else choose(low < high, shared, chosen)
 
 
 def _bound(limit: Operand, x: Tensor) -> Tensor:

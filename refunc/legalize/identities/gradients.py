@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from refunc.legalize.identities.common import Number, aten, cast, choose, has_elements, reduced_dims, widened
-from refunc.legalize.identities.registry import identity
+from refunc.legalize.identities.registry import floating, identity
 
 
 def _power(x: Tensor, exponent: float) -> Tensor:
@@ -38,12 +37,11 @@ def _hardtanh_as_where(x: Tensor, low: Number, high: Number) -> Tensor:
     return choose(x >= high, high, choose(x <= low, low, x))
 
 
-@identity(aten.elu.default, for_gradient=True)
+@floating(aten.elu.default, for_gradient=True)
 def _elu_as_bounded_exp(x: Tensor, alpha: Number, scale: Number, input_scale: Number) -> Tensor:
     """An overflow in the branch that is not taken would make the gradient NaN."""
-    wide = widened(x)
-    below = (choose(wide > 0, 0, wide) * input_scale).expm1() * (alpha * scale)
-    return cast(choose(wide > 0, wide * scale, below), x.dtype)
+    below = (choose(x > 0, 0, x) * input_scale).expm1() * (alpha * scale)
+    return choose(x > 0, x * scale, below)
 
 
 @identity(aten.celu.default, for_gradient=True)
@@ -51,30 +49,27 @@ def _celu_as_elu(x: Tensor, alpha: Number) -> Tensor:
     return aten.elu.default(x, alpha, 1, 1 / alpha)
 
 
-@identity(aten.softplus.default, for_gradient=True)
+@floating(aten.softplus.default, for_gradient=True)
 def _softplus_as_bounded_exp(x: Tensor, beta: Number, threshold: Number) -> Tensor:
-    wide = widened(x)
-    scaled = wide * beta
+    scaled = x * beta
     is_linear = scaled > threshold
-    return cast(choose(is_linear, wide, choose(is_linear, 0, scaled).exp().log1p() / beta), x.dtype)
+    return choose(is_linear, x, choose(is_linear, 0, scaled).exp().log1p() / beta)
 
 
-@identity(aten.hardsigmoid.default, for_gradient=True)
+@floating(aten.hardsigmoid.default, for_gradient=True)
 def _hardsigmoid_as_hardtanh(x: Tensor) -> Tensor:
-    return cast((aten.hardtanh.default(widened(x), -3, 3) + 3) / 6, x.dtype)
+    return (aten.hardtanh.default(x, -3, 3) + 3) / 6
 
 
-@identity(aten.hardswish.default, for_gradient=True)
+@floating(aten.hardswish.default, for_gradient=True)
 def _hardswish_as_hardsigmoid(x: Tensor) -> Tensor:
-    wide = widened(x)
-    return cast(wide * aten.hardsigmoid.default(wide), x.dtype)
+    return x * aten.hardsigmoid.default(x)
 
 
-@identity(aten.sinc.default, result=True, for_gradient=True)
-def _sinc_away_from_zero(result: Tensor, x: Tensor) -> Tensor:
-    x = widened(cast(x, result.dtype))
+@floating(aten.sinc.default, for_gradient=True)
+def _sinc_away_from_zero(x: Tensor) -> Tensor:
     angle = choose(x == 0, 1, x) * math.pi
-    return cast(choose(x == 0, 1, angle.sin() / angle), result.dtype)
+    return choose(x == 0, 1, angle.sin() / angle)
 
 
 @identity(aten.std_mean.correction, for_gradient=True)
@@ -88,21 +83,3 @@ def _std_mean_as_var_mean(
 @identity(aten.std.correction, for_gradient=True)
 def _std_as_var(x: Tensor, dims: Sequence[int] | None, correction: Number | None, keepdim: bool) -> Tensor:
     return cast(_power(aten.var.correction(widened(x), dims, correction=correction, keepdim=keepdim), 0.5), x.dtype)
-
-
-@identity(aten.clamp.Tensor, result=True, for_gradient=True)
-def _clamp_between_tensors(result: Tensor, x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
-    if not result.is_floating_point():
-        return NotImplemented
-    chosen = shared = cast(x, result.dtype)
-    if low is not None:
-        low = cast(low, result.dtype)
-        chosen, shared = choose((chosen < low) | low.isnan(), low, chosen), torch.maximum(shared, low)
-    if high is not None:
-        high = cast(high, result.dtype)
-        is_above = (chosen > high) | high.isnan()
-        chosen, shared = choose(is_above, high, chosen), torch.minimum(shared, high)
-    # From torch 2.14, a value shares its gradient with a bound that it equals, unless the two bounds meet.
-    if torch.__version__ < "2.14.0.dev0":
-        return chosen
-    return shared if low is None or high is None else choose(low < high, shared, chosen)

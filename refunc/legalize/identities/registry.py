@@ -72,10 +72,13 @@ def identity(*ops: Ops, **traits: bool) -> Callable[[Entry], Entry]:
     return register
 
 
-def floating(*ops: Ops, lossy: bool = False, values_only: bool = False) -> Callable[[Entry], Entry]:
+def floating(
+    *ops: Ops, lossy: bool = False, values_only: bool = False, for_gradient: bool = False
+) -> Callable[[Entry], Entry]:
     """State an identity of several steps on floats. Its function gets its tensors in the dtype of the result.
 
-    Kernels take such steps in float32 at least. Taking them in half precision is a second, lossy identity.
+    Kernels take such steps in float32 at least. Taking them in half precision is a second, lossy identity,
+    unless the first is only there to be exact in its gradient.
     """
 
     def register(function: Entry) -> Entry:
@@ -92,8 +95,10 @@ def floating(*ops: Ops, lossy: bool = False, values_only: bool = False) -> Calla
             run.__name__ += "" if widened else "_in_half"
             return run
 
-        identity(*ops, lossy=lossy, values_only=values_only, result=True)(computed(widened=True))
-        identity(*ops, lossy=True, values_only=values_only, result=True)(computed(widened=False))
+        traits = {"values_only": values_only, "for_gradient": for_gradient, "result": True}
+        identity(*ops, lossy=lossy, **traits)(computed(widened=True))
+        if not for_gradient:
+            identity(*ops, lossy=True, **traits)(computed(widened=False))
         return function
 
     return register
