@@ -8,9 +8,10 @@ BIN := $(VENV)/bin
 # uv takes the newer releases. It is quicker on their gigabytes of CUDA libraries, and minds no cap in pip's settings.
 UV := $(filter-out 2.13.% 2.14.%,$(TORCH))
 INSTALL := $(if $(UV),$(BIN)/uv pip install --python $(BIN)/python,$(BIN)/pip install) -q torch==$(TORCH)
-BACKEND_TESTS := tests/reinplacing/test_executorch.py $(addprefix tests/end_to_end/test_,backends.py docs.py hosts.py lowering.py)
+BACKEND_TESTS := tests/reinplacing/test_executorch.py tests/tracing/test_in_hosts.py \
+	$(addprefix tests/end_to_end/test_,backends.py docs.py hosts.py lowering.py patch_is_a_drop_in.py)
 
-.PHONY: demo test test-backends test-executorch-suite backends lint bench bench-hosts
+.PHONY: demo test test-backends test-executorch-suite test-tvm backends lint bench bench-hosts
 
 demo: $(VENV)/installed
 	$(BIN)/refunc demo
@@ -24,6 +25,11 @@ test-backends: backends
 # ExecuTorch's own operator tests, with the patch and without. It is too long for CI.
 test-executorch-suite: backends
 	.venv-$(BACKEND_TORCH)/bin/python tests/benchmarks/executorch_suite.py $(ARGS)
+
+# Models that TVM rejects as they are exported, and the manual's example. It is outside CI.
+test-tvm: $(VENV)/with-test $(VENV)/with-tvm
+	PYTHONPATH=tests $(BIN)/python tests/benchmarks/tvm_models.py $(ARGS)
+	$(BIN)/pytest -q tests/end_to_end/test_docs.py -k TVM
 
 # The import makes a broken install fail, where the tests would skip.
 backends:

@@ -9,7 +9,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 from refunc import _torch
 from refunc.decompose.engine import Engine
 from refunc.decompose.policy import Composites, Policy
-from refunc.decompose.table import Entry, Operator
+from refunc.decompose.table import Decomposition, Operator
 from refunc.legalize.identities import IDENTITIES
 
 from .base import GraphPass, Subject, on_copy
@@ -26,7 +26,7 @@ class DecomposeSDPA(GraphPass):
     """
 
     def __init__(self, *, allow_unsafe_view: bool = True) -> None:
-        self._table = _ENTRIES | ({} if allow_unsafe_view else {aten._unsafe_view.default: aten.view.default})
+        self._table = _DECOMPOSITIONS | ({} if allow_unsafe_view else {aten._unsafe_view.default: aten.view.default})
 
     def call(self, graph: Subject) -> PassResult:
         engine = Engine(Policy(self._table, Composites.DECOMPOSED, only=_is_replaceable))
@@ -53,4 +53,4 @@ _KERNELS = (
     aten._scaled_dot_product_flash_attention_for_cpu.default,
     *_RESULTS_COMPUTED,
 )
-_ENTRIES: dict[Operator, Entry] = {op: IDENTITIES[op][0] for op in _KERNELS}
+_DECOMPOSITIONS: dict[Operator, Decomposition] = {op: IDENTITIES[op][0] for op in _KERNELS}

@@ -19,6 +19,8 @@ Subject = GraphModule | ExportedProgram
 class GraphPass(PassBase):
     """A pass that takes an ExportedProgram as well as a GraphModule. A bare `fx.Graph` is edited in place."""
 
+    for_runtime = False  # Whether its result keeps only what a runtime can observe.
+
     @public
     def __call__(self, graph: Subject | Graph) -> PassResult:
         if isinstance(graph, Graph):

@@ -13,7 +13,7 @@ from .base import GraphPass, Subject, pass_result
 
 
 class Decompose(GraphPass):
-    """Apply a table, whose entries may be written in place. The result is functional, but for the writes in `keep`."""
+    """Apply a table, whose decompositions may write. The result is functional, but for the writes in `keep`."""
 
     def __init__(self, table: Table, *, keep: Selection | None = None) -> None:
         self.policy = Policy(read_table(table), keep=None if keep is None else read_selection(keep, "keep"))

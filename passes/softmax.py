@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from refunc import _torch
 from refunc.decompose.engine import Engine
 from refunc.decompose.policy import Composites, Policy
 from refunc.driver.workspace import Workspace
+from refunc.ir.nested import leaves
 from refunc.ir.sizes import same_shape
 from refunc.ops import effects, subgraphs
 from refunc.ops.dead_code import eliminate_dead_code
@@ -68,27 +70,30 @@ def _match(node: Node) -> tuple[Node, list[Node]] | None:
     softmax = _call(where.get("other"), aten._softmax, aten.softmax)
     if not softmax or not _is_zero(where["self"]) or not set(where["other"].users) <= {node, where["self"]}:
         return None
-    guard = [where["self"], where["condition"]]
-    rows = _call(guard[-1], aten.all)
-    if not rows:  # not any(not ...)
-        guard.append(_call(guard[-1], aten.logical_not).get("self"))
-        rows = _call(guard[-1], aten.any)
-        guard.append(rows.get("self"))
-        guard.append(_call(guard[-1], aten.logical_not).get("self"))
-    else:
-        guard.append(rows["self"])
+    rows, guard = _row_test(where["condition"])
     test = _call(guard[-1], aten.eq) or _call(guard[-1], aten.isneginf)
     if not test or not rows.get("keepdim") or _number(test.get("other", -math.inf)) != -math.inf:
         return None
-    rank = max(1, node.meta["val"].dim())
-    dims = rows["dim"] if isinstance(rows["dim"], list | tuple) else [rows["dim"]]
     same_input = test["self"] in (softmax["self"], *_uncast(softmax["self"]))
-    if not same_input or [dim % rank for dim in dims if dim is not None] != [softmax["dim"] % rank]:
+    if not same_input or not _is_only_dim(rows["dim"], softmax["dim"], max(1, node.meta["val"].dim())):
         return None
     guarded, plain = node.meta["val"], where["other"].meta["val"]
     if guarded.dtype != plain.dtype or not same_shape(guarded.shape, plain.shape):
         return None
-    return where["other"], [each for each in (*guard, test.get("other")) if isinstance(each, Node)]
+    return where["other"], [part for part in (where["self"], *guard, test.get("other")) if isinstance(part, Node)]
+
+
+def _is_only_dim(reduced: int | Sequence[int] | None, wanted: int, rank: int) -> bool:
+    return [dim % rank for dim in leaves(reduced, int)] == [wanted % rank]
+
+
+def _row_test(condition: Node) -> tuple[dict[str, Any], list[Any]]:
+    """For all(...) or not any(not ...): the reduction's arguments, and the nodes down to the test of an element."""
+    if rows := _call(condition, aten.all):
+        return rows, [condition, rows["self"]]
+    reduction = _call(condition, aten.logical_not).get("self")
+    rows = _call(reduction, aten.any)
+    return rows, [condition, reduction, rows.get("self"), _call(rows.get("self"), aten.logical_not).get("self")]
 
 
 def _uncast(node: Node) -> tuple[object, ...]:

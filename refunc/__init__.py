@@ -20,8 +20,11 @@ from refunc.frontends.compile_backend import backend
 from refunc.frontends.export import export
 from refunc.frontends.patch import patch_torch
 from refunc.frontends.run_decompositions import run_decompositions
-from refunc.frontends.tracer_tables import functional_decompositions
+from refunc.state.executorch import executorch_config
+from refunc.state.methods import export_methods
+from refunc.state.stateless import stateless
 from refunc.tools.analysis import Analysis, analyze
+from refunc.tracing.tables import functional_decompositions
 from refunc.version import VERSION
 
 __version__ = VERSION
@@ -36,12 +39,15 @@ __all__ = [
     "aot_export_module",
     "backend",
     "compare",
+    "executorch_config",
     "export",
+    "export_methods",
     "functional_decompositions",
     "functionalize",
     "passes",
     "patch_torch",
     "reinplace",
     "run_decompositions",
+    "stateless",
     "verify",
 ]

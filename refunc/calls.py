@@ -25,7 +25,7 @@ class Tally:
     """What has happened so far in one public call."""
 
     writes: int = 0
-    handovers: list[str] = field(default_factory=list)  # Why torch did a part.
+    fallbacks: list[str] = field(default_factory=list)  # Why torch did a part.
 
 
 _current: contextvars.ContextVar[Tally | None] = contextvars.ContextVar("refunc", default=None)
@@ -40,7 +40,7 @@ def is_under_way() -> bool:
 
 
 def public(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """Mark a function, or the `__call__` of a pass, as a way into refunc. Calls within it count towards its line."""
+    """Mark a function, or the `__call__` of a pass, as an entry point. Calls within it count towards its line."""
 
     @functools.wraps(function)
     def logged(*args: _P.args, **kwargs: _P.kwargs) -> _T:
@@ -61,7 +61,7 @@ def public(function: Callable[_P, _T]) -> Callable[_P, _T]:
             _current.reset(token)
             summary = " -> ".join(map(str, sizes or [0])), counts.writes, time.perf_counter() - start
             torchs = "".join(
-                f"; torch did a part: {' '.join(each.split())}" for each in dict.fromkeys(counts.handovers)
+                f"; torch did a part: {' '.join(reason.split())}" for reason in dict.fromkeys(counts.fallbacks)
             )
             logger.info("%s: %s nodes, %d writes removed, %.3f s%s", name, *summary, torchs + ending)
 
@@ -70,5 +70,5 @@ def public(function: Callable[_P, _T]) -> Callable[_P, _T]:
 
 def _node_counts(*values: object) -> list[int]:
     holders = torch.fx.GraphModule, torch.export.ExportedProgram
-    graphs = (each.graph if isinstance(each, holders) else each for each in values)
-    return [len(each.nodes) for each in graphs if isinstance(each, torch.fx.Graph)]
+    graphs = (value.graph if isinstance(value, holders) else value for value in values)
+    return [len(graph.nodes) for graph in graphs if isinstance(graph, torch.fx.Graph)]

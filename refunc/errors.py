@@ -40,7 +40,7 @@ class TorchVersionError(RefuncError, ImportError):
 
 
 class DecompositionError(RefuncError):
-    """A table entry failed, or does not stand for its op."""
+    """A decomposition failed, or does not stand for its op."""
 
 
 class NotFunctionalError(RefuncError):
@@ -110,7 +110,7 @@ def refusal(node: Node, reason: object) -> UnsupportedWriteError:
 
 @contextlib.contextmanager
 def blaming(node: Node) -> Iterator[None]:
-    """Name the node in a refusal, or in an entry's failure, that comes from within."""
+    """Name the node in a refusal, or in a decomposition's failure, that comes from within."""
     try:
         yield
     except Unsupported as reason:

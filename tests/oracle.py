@@ -43,8 +43,8 @@ def reloaded(program):
 
 def calls(graph):
     top = graph.graph_module if isinstance(graph, ExportedProgram) else graph
-    graphs = [each.graph for each in top.modules() if isinstance(each, torch.fx.GraphModule)]
-    return [node for each in graphs for node in each.nodes if node.op == "call_function"]
+    graphs = [part.graph for part in top.modules() if isinstance(part, torch.fx.GraphModule)]
+    return [node for subgraph in graphs for node in subgraph.nodes if node.op == "call_function"]
 
 
 def ops(graph):
@@ -66,7 +66,7 @@ def tensors(tree):
 
 def sharing(tree):
     """For each tensor, the first one that lies in the same storage."""
-    keys = [each.untyped_storage()._cdata if each.numel() else id(each) for each in tensors(tree)]
+    keys = [tensor.untyped_storage()._cdata if tensor.numel() else id(tensor) for tensor in tensors(tree)]
     return [keys.index(key) for key in keys]
 
 
@@ -129,8 +129,8 @@ def is_view_or_holds_a_write(node):
     declared = (
         any(result.alias_info for result in node.target._schema.returns) if hasattr(node.target, "_schema") else False
     )
-    values = tensors([each.meta.get("val") for each in (node, *node.all_input_nodes[:1])])
-    return declared or len({each.untyped_storage()._cdata for each in values}) == 1 < len(values)
+    values = tensors([source.meta.get("val") for source in (node, *node.all_input_nodes[:1])])
+    return declared or len({value.untyped_storage()._cdata for value in values}) == 1 < len(values)
 
 
 def is_write(node):
@@ -175,7 +175,7 @@ def run_aot(graph, signature, model):
         state = {**dict(model.named_parameters(remove_duplicate=False)), **dict(model.named_buffers())}
         inputs = pytree.tree_leaves((args, kwargs))
         results = graph(*(state[name] for name in (*signature.parameters, *signature.buffers)), *inputs)
-        by_name = dict(zip([each.name if each else None for each in graph.graph.output_node().args[0]], results))
+        by_name = dict(zip([output.name if output else None for output in graph.graph.output_node().args[0]], results))
         targets = {**state, **dict(zip(signature.user_inputs, inputs))}
         mutations = {**signature.buffers_to_mutate, **signature.user_inputs_to_mutate}
         for output, target in mutations.items():

@@ -159,7 +159,7 @@ class Program:
 
 
 def start(inputs):
-    return [*inputs, *(each * 1 for each in inputs)]
+    return [*inputs, *(tensor * 1 for tensor in inputs)]
 
 
 def pick(pool, n):
@@ -190,8 +190,8 @@ def shares(t, u):
 
 def is_defined(earlier, step, inputs, index):
     pool = start(inputs)
-    for each in earlier:
-        apply(each, pool, index)
+    for previous in earlier:
+        apply(previous, pool, index)
     name, which, a = step[:3]
     target, operand = pick(pool, which), pick(pool, a)
     if name in WRITES:
@@ -202,7 +202,7 @@ def is_defined(earlier, step, inputs, index):
         identical = overlapping and torch.equal(addresses(target), addresses(operand))
         if name in BINARY - {"foreach"} and overlapping and not identical:
             return False
-    if name in MOVES and any(target is each for each in inputs):
+    if name in MOVES and any(target is tensor for tensor in inputs):
         return False  # No functional graph can reshape its caller's tensor.
     if name == "resize_" and (target.numel() < 2 or not target.is_contiguous()):
         return False
@@ -213,7 +213,7 @@ def is_defined(earlier, step, inputs, index):
     if name in ("as_strided", "resize_"):
         # Storage outside every input cannot be reached by a functional graph.
         view = pool[-1] if name == "as_strided" else target
-        owners = [addresses(each).flatten() for each in inputs if shares(each, view)]
+        owners = [addresses(tensor).flatten() for tensor in inputs if shares(tensor, view)]
         return not owners or bool(torch.isin(addresses(view), torch.cat(owners)).all())
     return pool[-1].numel() > 0 and pool[-1].dim() < 6
 

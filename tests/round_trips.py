@@ -26,7 +26,7 @@ def assert_same_calls(reference, candidate, args, **tolerance):
     close = {"equal_nan": True, **tolerance}
     torch.testing.assert_close(actual[0], expected[0], **close)
     assert list(map(long_strides, tensors(actual))) == list(map(long_strides, tensors(expected)))
-    torch.testing.assert_close(*(list(map(whole_storage, tensors(each[1]))) for each in (actual, expected)), **close)
+    torch.testing.assert_close(*(list(map(whole_storage, tensors(run[1]))) for run in (actual, expected)), **close)
     assert sharing(actual) == sharing(expected)
 
 

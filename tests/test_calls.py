@@ -20,7 +20,7 @@ def exported(forward):
 
 
 def lines(caplog):
-    return [each.getMessage() for each in caplog.records if each.name == "refunc"]
+    return [record.getMessage() for record in caplog.records if record.name == "refunc"]
 
 
 def test_each_call_logs_one_line(caplog):
@@ -62,7 +62,7 @@ def test_a_name_that_torch_lacks_fails_only_the_feature_that_needs_it(monkeypatc
         refunc.run_decompositions(program)
 
 
-def test_an_entrys_own_import_error_is_not_blamed_on_torch():
+def test_a_decompositions_own_import_error_is_not_blamed_on_torch():
     with pytest.raises(refunc.RefuncError, match="It raised ModuleNotFoundError"):
         refunc.run_decompositions(
             exported(lambda self, x: x.sin()), {aten.sin.default: lambda x: __import__("no_such")}

@@ -28,14 +28,14 @@ def retraced(forward, *args, table=None, **buffers):
 
 def differs(forward, *args):
     results = []
-    for each in (module(forward), retraced(forward, *args).module()):
+    for run in (module(forward), retraced(forward, *args).module()):
         torch.manual_seed(0)
         given = copy.deepcopy(args)
-        results.append([each(*given), *(tensor._base if tensor._is_view() else tensor for tensor in given)])
+        results.append([run(*given), *(tensor._base if tensor._is_view() else tensor for tensor in given)])
     return not all(map(torch.equal, *results))
 
 
-def test_an_entry_that_writes_stops_torch():
+def test_a_decomposition_that_writes_stops_torch():
     """All of refunc."""
     with pytest.raises(AssertionError):
         retraced(lambda self, x: aten.silu(x), X, table={aten.silu.default: lambda x: x.sigmoid().mul_(x)})
@@ -56,7 +56,7 @@ def then(write):
     ids=["unfold", "expand", "random", "overlap"],
 )
 def test_functionalization_is_silently_wrong(forward):
-    """The matching line of `frontends/torch_faults`."""
+    """The matching line of `fallback/torch_faults`."""
     assert differs(forward, X)
 
 
@@ -66,7 +66,7 @@ def test_a_retrace_drops_an_unread_random_op():
 
 
 def test_write_backs_are_done_in_turn():
-    """`handover._writes_back_in_turn`."""
+    """`gate._writes_back_in_turn`."""
 
     def forward(self, x):
         self.b.copy_(self.a)
@@ -78,18 +78,18 @@ def test_write_backs_are_done_in_turn():
 
 
 def test_a_retrace_forgets_no_grad():
-    """`frontends/no_grad`."""
+    """`fallback/no_grad`."""
     assert retraced(lambda self, x: torch.no_grad()(torch.sin)(x), X).module()(X.clone().requires_grad_()).requires_grad
 
 
 def test_an_inactive_dropout_is_taken_for_a_copy():
-    """`frontends/dropout_fix`, `_torch.COPIES_FOR_INACTIVE_DROPOUT` and `Trait.MAY_BE_INACTIVE`."""
+    """`fallback/dropout_fix`, `_torch.COPIES_FOR_INACTIVE_DROPOUT` and `Trait.DROPOUT`."""
     program = export(module(lambda self, x: torch.dropout(x[:, :2], 0.5, False)), (X,))
     assert program.graph.output_node().args[0][0].meta["val"].is_contiguous() == _torch.COPIES_FOR_INACTIVE_DROPOUT
 
 
 @until("2.14")
-def test_a_constant_of_an_entry_is_lost():
+def test_a_constant_of_a_decomposition_is_lost():
     """`fragments._constant`."""
     with pytest.raises(Exception, match=r"lifted_tensor|constant"):
         table = {aten.sin.default: lambda x: x * aten.lift_fresh_copy(CONSTANT)}
@@ -100,14 +100,14 @@ CONSTANT = torch.ones(3)
 
 
 def test_export_performs_a_write_to_a_plain_tensor():
-    """`driver/early_writes`, and the backups of `frontends/watch`."""
+    """`driver/early_writes`, and the backups of `fallback/call_monitor`."""
     model = module(lambda self, x: x + self.count.add_(1), count=torch.zeros(()))
     export(model, (X,))
     assert model.count == 1
 
 
 def test_export_forgets_an_assignment_to_data():
-    """`watch._check_data_assignment`."""
+    """`tracing/functions.check_call`."""
 
     def forward(self, x):
         self.last.data = x + 1
@@ -147,7 +147,7 @@ def test_loading_forgets_which_values_share_storage():
 
 
 def test_copy_has_no_derivative():
-    """The entries for `copy` and `fill` in `decompose/defaults`."""
+    """The decompositions for `copy` and `fill` in `decompose/defaults`."""
     with pytest.raises(RuntimeError, match=r"not implemented"):
         aten.copy(X, X.clone().requires_grad_()).sum().backward()
 
@@ -173,4 +173,6 @@ def test_the_error_texts_are_still_torchs():
         for path in (root / "lib").glob("*")
         if re.match(r"lib(c10|torch_cpu|torch_python)\.", path.name)
     ]
-    assert [text for text in texts if text not in source and not any(text.encode() in each for each in kernels)] == []
+    assert [
+        text for text in texts if text not in source and not any(text.encode() in kernel for kernel in kernels)
+    ] == []

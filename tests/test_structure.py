@@ -17,7 +17,7 @@ def test_any_stays_rare():
 def dotted_names(text):
     for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            yield from (f"{getattr(node, 'module', '')}.{each.name}".lstrip(".") for each in node.names)
+            yield from (f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names)
         elif isinstance(node, ast.Attribute):
             yield ast.unparse(node)
 

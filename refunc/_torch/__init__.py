@@ -21,11 +21,13 @@ try:
     from .collectives import *
     from .dispatch import *
     from .edge import *
+    from .export import *
     from .graphs import *
     from .higher_order_ops import *
     from .lowering import *
     from .modules import *
     from .operators import *
+    from .programs import *
     from .proofs import *
     from .shapes import *
     from .tables import *

@@ -43,12 +43,16 @@ def other_members(archive: zipfile.ZipFile, members: dict[str, zipfile.ZipInfo])
         for kind in ("weights", "constants"):
             config = f"data/{kind}/{name}_{kind}_config.json"
             payloads = json.loads(archive.read(members[config]))["config"].values() if config in members else ()
-            owned |= {config, f"data/{kind}/{name}.pt", *(f"data/{kind}/{each['path_name']}" for each in payloads)}
+            owned |= {
+                config,
+                f"data/{kind}/{name}.pt",
+                *(f"data/{kind}/{payload['path_name']}" for payload in payloads),
+            }
     return {name: info for name, info in members.items() if name not in owned}
 
 
 class ArchiveWriter:
-    """torch's writer aborts the process if its file fails, so it is kept from knowing until `close`."""
+    """torch's writer aborts the process on an I/O error, so errors are held back from it, and raised by `close`."""
 
     def __init__(self, file: IO[bytes]) -> None:
         from torch.export.pt2_archive import PT2ArchiveWriter

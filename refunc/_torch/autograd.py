@@ -31,8 +31,8 @@ class undispatched:
 
 
 def device_for_dispatch(fake: FakeTensor) -> torch.device:
-    """What the fake tensor itself would answer to `prim.device`."""
-    return _META if fake.fake_mode.in_kernel_invocation else fake.fake_device
+    """What the fake tensor itself would answer to `prim.device`, whatever class it has been given."""
+    return _META if fake.fake_mode.in_kernel_invocation else fake._fake_device
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
@@ -52,28 +52,23 @@ def outside_inference_mode() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def assignments_hidden_from_export() -> Iterator[None]:
-    """torch.export follows each assignment to a buffer, and takes only the tensors of its own trace."""
-    hooks = torch.nn.modules.module._global_buffer_registration_hooks
-    theirs = [key for key, hook in hooks.items() if getattr(hook, "__name__", "") == "_map_assigned_buffer_to_proxy"]
-    hidden = {key: hooks.pop(key) for key in theirs}
-    try:
-        yield
-    finally:
-        hooks.update(hidden)
-
-
 def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., object]]:
     return list((tensor._backward_hooks or {}).values())
 
 
-def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._post_accumulate_grad_hooks)
+def drop_later_hooks(tensor: torch.Tensor, count: int) -> None:
+    for key in list(tensor._backward_hooks or ())[count:]:
+        del tensor._backward_hooks[key]  # type: ignore[union-attr]
 
 
-def is_optimizer_flag(path: str) -> bool:
-    return path.endswith("._need_device_dtype_check_for_fused")
+def is_in_custom_function() -> bool:
+    """Whether the forward pass of an `autograd.Function` is running, which turns off forward mode as well."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def has_its_forwards_gradient(function: type) -> bool:
+    """For an `autograd.Function`. torch's own higher-order ops use one, and their nodes keep it."""
+    return function.__module__.startswith(("torch.utils.checkpoint", "torch._higher_order_ops", "torch._library"))
 
 
 def forward_number() -> int:
@@ -105,7 +100,7 @@ def preserved_meta() -> dict[str, object] | None:
     return {key: current[key] for key in (*_COPY_META_FIELDS, "stack_trace") if key in current}
 
 
-def interpret_again(module: GraphModule, *inputs: object) -> Any:
+def interpret_again(module: GraphModule, *inputs: object) -> object:
     """Run a graph under a tracer, so that new nodes keep its `meta` and its sizes that depend on the data."""
     from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 

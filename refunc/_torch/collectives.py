@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any
 
 import torch
 
@@ -17,7 +16,7 @@ def group_of(boxed: object) -> tuple[str, int] | None:
     return group.group_name, group.size()
 
 
-def reduction_of(boxed: Any) -> str | None:
+def reduction_of(boxed: object) -> str | None:
     """The name that functional collectives know a traced reduction by."""
     from torch.distributed._functional_collectives import REDUCE_OP_TO_STR
 

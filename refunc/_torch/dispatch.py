@@ -87,9 +87,39 @@ def unobserved() -> contextlib.AbstractContextManager[object]:
     return torch._C.DisableTorchFunction()
 
 
+def is_observed() -> bool:
+    return torch._C._is_torch_function_mode_enabled()
+
+
 def is_transforming() -> bool:
     """Whether a torch.func transform, or forward-mode differentiation, is under way."""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_differentiating() -> bool:
+    """Whether a transform is under way that needs autograd, unlike vmap."""
+    kinds = [layer.key().name for layer in torch._C._functorch.get_interpreter_stack() or ()]
+    return "Grad" in kinds or "Jvp" in kinds or torch.autograd.forward_ad._current_level >= 0
+
+
+def autocast_depth() -> int:
+    """How many autocast blocks are open, enabled or not."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def above_autocast() -> contextlib.AbstractContextManager[object]:
+    """A context in which a dispatch mode sees each op as it was called, and no cast."""
+    return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS)
+
+
+def attention_kernels() -> tuple[bool, ...]:
+    """Which ones `sdpa_kernel` has left on."""
+    return (
+        torch._C._get_flash_sdp_enabled(),
+        torch._C._get_mem_efficient_sdp_enabled(),
+        torch._C._get_cudnn_sdp_enabled(),
+    )
 
 
 def below_autograd() -> contextlib.AbstractContextManager[object]:

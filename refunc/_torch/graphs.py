@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,8 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
+
+from refunc._torch.operators import Named, Positional
 
 # `map_arg` is annotated as if its function could return only what a node may hold.
 map_nodes: Callable[[Any, Callable[[Node], Any]], Any] = map_arg
@@ -83,9 +86,9 @@ def add_node(
     name: str,
     op: str,
     target: Any,
-    args: Any,
-    kwargs: Any,
-    annotation: Any = None,
+    args: Positional,
+    kwargs: Named,
+    annotation: object = None,
     before: Node | None = None,
 ) -> Node:
     """`Graph.create_node` under exactly this name, without its costly scan of the arguments."""
@@ -142,9 +145,13 @@ def notify_replaced(module: GraphModule, old: Node, new: Node, user: Node) -> No
         hook(old=old, new=new.name, user=user)
 
 
-def carry_guards(source: ExportedProgram, result: ExportedProgram) -> None:
-    """Keep the input guards of a loaded program, which its shape environment no longer knows."""
-    result._guards_code = list(source._guards_code)
+def carry_guards(source: ExportedProgram, result: ExportedProgram, shift: int = 0) -> None:
+    """Keep the input guards, which a shape environment need not know. `shift` new arguments come before the old."""
+
+    def moved(match: re.Match[str]) -> str:
+        return str(int(match[0]) + shift)
+
+    result._guards_code = [re.sub(r"(?<=L\['flat_args'\]\[)\d+", moved, code) for code in source._guards_code]
 
 
 def remove_tokens(program: ExportedProgram) -> None:
@@ -153,11 +160,11 @@ def remove_tokens(program: ExportedProgram) -> None:
 
     tokens, output = len(program.graph_signature.output_tokens), program.graph.output_node()
     signatures = [entry.signature for entry in program.module_call_graph if entry.signature]
-    arguments = [each for signature in signatures for each in (*signature.inputs, *signature.outputs)]
+    arguments = [argument for signature in signatures for argument in (*signature.inputs, *signature.outputs)]
 
     def follow(old: Node, new: str, user: Node) -> None:
-        for each in arguments:
-            each.name = new if each.name == old.name else each.name
+        for argument in arguments:
+            argument.name = new if argument.name == old.name else argument.name
 
     with program.graph_module._set_replace_hook(follow):
         _remove_effect_tokens(program)
@@ -166,7 +173,7 @@ def remove_tokens(program: ExportedProgram) -> None:
 
 
 def compile_lock() -> contextlib.AbstractContextManager[object]:
-    """Dynamo's own, since a backend is called under it and a table entry may ask for it."""
+    """Dynamo's own, since a backend is called under it and a decomposition may ask for it."""
     from torch._dynamo.convert_frame import compile_lock
 
     return compile_lock

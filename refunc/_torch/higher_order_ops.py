@@ -9,6 +9,8 @@ import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils import _pytree as pytree
 
+from refunc._torch.operators import Kwargs
+
 from .tensors import bare, storage_id
 
 _T = TypeVar("_T")
@@ -51,7 +53,7 @@ def indexes_for_attention(flat_apply: torch.fx.Node) -> bool:
     return flat_apply.args[2:3] == ("torch._dynamo._trace_wrapped_higher_order_op.ModIndex",)
 
 
-def written_by_kernel(op: Any, call: Mapping[str, Any]) -> list[str]:
+def written_by_kernel(op: Any, call: Kwargs) -> list[str]:
     """The parameters that a user's kernel stores through. All tensors, if that cannot be told."""
     if op.name() != "triton_kernel_wrapper_mutation":
         from torch._higher_order_ops.user_kernel_hop import get_user_kernel_hop_info  # type: ignore[import-not-found]
@@ -84,12 +86,12 @@ def leaves_arguments_alone(op: Any, args: Sequence[object], kwargs: Mapping[str,
     from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 
     def storages(tree: object) -> set[int]:
-        return {storage_id(bare(each)) for each in pytree.tree_leaves(tree) if torch.is_tensor(each)}
+        return {storage_id(bare(leaf)) for leaf in pytree.tree_leaves(tree) if torch.is_tensor(leaf)}
 
     with FunctionalTensorMode(_allow_token_discovery=True):
         given = pytree.tree_map_only(torch.Tensor, FunctionalTensor.to_functional, (args, kwargs))
         results = op(*given[0], **given[1])
-    tensors = [each.elem for each in pytree.tree_leaves(given) if isinstance(each, FunctionalTensor)]
+    tensors = [leaf.elem for leaf in pytree.tree_leaves(given) if isinstance(leaf, FunctionalTensor)]
     written = any(map(torch._functionalize_has_data_mutation, tensors))  # type: ignore[attr-defined]
     return not written and storages(results).isdisjoint(storages(given))
 
@@ -137,7 +139,7 @@ def without_writes(kwargs: Mapping[str, _T]) -> dict[str, _T]:
     return {name: value for name, value in kwargs.items() if name not in ("mutated_arg_indices", "dirty_idx")}
 
 
-def with_more_results(kwargs: Mapping[str, Any], added: Sequence[int]) -> dict[str, Any]:
+def with_more_results(kwargs: Kwargs, added: Sequence[int]) -> dict[str, object]:
     """The keywords of a custom autograd.Function that also has these results, which have no gradient."""
     return {**kwargs, "non_differentiable_idx": [*kwargs["non_differentiable_idx"], *added]}
 
@@ -145,4 +147,4 @@ def with_more_results(kwargs: Mapping[str, Any], added: Sequence[int]) -> dict[s
 def kept_on_ctx(node: torch.fx.Node, saved: Sequence[_T]) -> list[_T]:
     """What a custom autograd.Function saves other than by `save_for_backward`."""
     checked = node.kwargs["saved_for_backward_idx"]
-    return [each for index, each in enumerate(saved) if not (isinstance(checked, Sequence) and index in checked)]
+    return [value for index, value in enumerate(saved) if not (isinstance(checked, Sequence) and index in checked)]

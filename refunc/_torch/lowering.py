@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+
 import torch
 from torch._ops import HigherOrderOperator
 
@@ -15,3 +17,13 @@ def higher_order_ops() -> dict[str, HigherOrderOperator]:
     from torch._ops import _higher_order_ops
 
     return dict(_higher_order_ops)
+
+
+def replace_attribute(module: torch.nn.Module, path: str, tensor: torch.Tensor) -> None:
+    """In a copy of a module, which still shares its plain submodules with the original."""
+    *parents, name = path.split(".")
+    for parent in parents:
+        module._modules[parent] = child = copy.copy(getattr(module, parent))
+        vars(child).update({key: dict(vars(child)[key]) for key in ("_modules", "_parameters", "_buffers")})
+        module = child
+    setattr(module, name, tensor)

@@ -24,15 +24,16 @@ def registries(module: torch.nn.Module) -> list[dict[str, object]]:
     return [vars(module)[name] for name in _REGISTRIES]
 
 
-def bookkeeping_of(module: torch.nn.Module) -> frozenset[str]:
-    """The attributes that are torch's, not the model's."""
-    return _bookkeeping(isinstance(module, GraphModule))
+def bookkeeping_of(module: torch.nn.Module, *, with_hooks: bool) -> frozenset[str]:
+    """The attributes that are torch's, not the model's. `with_hooks` counts forward hooks as the model's."""
+    return _bookkeeping(isinstance(module, GraphModule), with_hooks)
 
 
 @functools.cache
-def _bookkeeping(of_graph: bool) -> frozenset[str]:
+def _bookkeeping(of_graph: bool, with_hooks: bool) -> frozenset[str]:
     blank = GraphModule(torch.nn.Module(), Graph()) if of_graph else torch.nn.Module()
-    return frozenset(vars(blank)) - {"training", "meta"} | {"_flat_weight_refs"}
+    own = {"training", "meta", *(("_forward_hooks", "_forward_pre_hooks") if with_hooks else ())}
+    return frozenset(vars(blank)) - own | {"_flat_weight_refs"}
 
 
 def buffer_names(module: torch.nn.Module) -> list[str]:
@@ -56,6 +57,11 @@ def share_state(wrapper: torch.nn.Module, module: torch.nn.Module) -> None:
 def version_of(tensor: torch.Tensor) -> int:
     """How often the storage has been written."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    if version_of(tensor) != version:
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
 def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:

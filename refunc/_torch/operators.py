@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
+
+OperatorBase = torch._ops.OperatorBase
+# The arguments of a call. The op's schema gives their types.
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+Positional = tuple[Any, ...]  # As a node keeps them.
+Named = dict[str, Any]  # Values by name: a call's arguments, a `meta`, or a program's state.
+Function = Callable[..., Any]
 
 
 def schema(op: OpOverload) -> Any:
@@ -72,6 +83,17 @@ def is_tensor_function(function: object) -> bool:
 def only_checks_inputs(module: object) -> bool:
     """Whether it is the module with which `ExportedProgram.module()` checks its inputs."""
     return type(module).__name__ == "GuardsFn"
+
+
+@contextlib.contextmanager
+def fake_failures_unlogged() -> Iterator[None]:
+    """The fake mode prints a traceback for a kernel that fails, though the caller only asked whether it would."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
 
 
 def has_own_derivative(op: OpOverload) -> bool:

@@ -18,6 +18,8 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 _Operand = TypeVar("_Operand")
 
+SHARE_STORAGE = "torch._C._overlaps"  # For the code of an input guard.
+
 
 @contextlib.contextmanager
 def guards_rolled_back(shape_env: ShapeEnv, *, forget: Collection[sympy.Basic] = ()) -> Iterator[list[sympy.Basic]]:
@@ -27,7 +29,9 @@ def guards_rolled_back(shape_env: ShapeEnv, *, forget: Collection[sympy.Basic] =
     """
     saved = {name: copy.copy(getattr(shape_env, name)) for name in ("guards", "axioms", "replacements", "divisible")}
     ranges, promised = dict(shape_env.var_to_range), len(runtime_checks(shape_env))
-    saved["deferred_runtime_asserts"] = {key: list(each) for key, each in shape_env.deferred_runtime_asserts.items()}
+    saved["deferred_runtime_asserts"] = {
+        key: list(checks) for key, checks in shape_env.deferred_runtime_asserts.items()
+    }
     if forget:
         shape_env.guards = [guard for guard in shape_env.guards if guard.expr not in forget]
         for guard in forget:
@@ -51,7 +55,7 @@ def guards_rolled_back(shape_env: ShapeEnv, *, forget: Collection[sympy.Basic] =
 
 def runtime_checks(shape_env: ShapeEnv | None) -> list[sympy.Basic]:
     """What `torch._check` has promised of sizes that depend on the data."""
-    return [each.expr for group in shape_env.deferred_runtime_asserts.values() for each in group] if shape_env else []
+    return [check.expr for group in shape_env.deferred_runtime_asserts.values() for check in group] if shape_env else []
 
 
 def _clear_caches(shape_env: ShapeEnv) -> None:
@@ -84,8 +88,27 @@ def checks_on_call(shape_env: ShapeEnv, guard: sympy.Basic) -> bool:
 
 
 def add_input_guards(program: ExportedProgram, shape_env: ShapeEnv, guards: Iterable[sympy.Basic]) -> None:
-    codes = (_as_code(shape_env, guard) for guard in guards)
-    program._guards_code = list(dict.fromkeys([*program._guards_code, *filter(None, codes)]))
+    add_guard_code(program, filter(None, (_as_code(shape_env, guard) for guard in guards)))
+
+
+def add_guard_code(program: ExportedProgram, codes: Iterable[str]) -> None:
+    """Python expressions that the program's `module()` asserts on each call, and that are saved with it."""
+    program._guards_code = list(dict.fromkeys([*program._guards_code, *codes]))
+
+
+def guarded_argument(index: int) -> str:
+    """What an input guard calls one of the flat arguments."""
+    return f"L['flat_args'][{index}]"
+
+
+def is_traced_code(argument: str) -> str:
+    """For an input guard: whether a tracer runs it."""
+    return f"torch.compiler.is_compiling() or isinstance({argument}, torch._subclasses.FakeTensor)"
+
+
+def first_expression(number: int | torch.SymInt) -> sympy.Expr:
+    """What the number stood for before any guard replaced its symbols."""
+    return number.node._expr if isinstance(number, torch.SymInt) else sympy.Integer(number)
 
 
 def _as_code(shape_env: ShapeEnv, guard: sympy.Basic) -> str | None:
@@ -94,7 +117,7 @@ def _as_code(shape_env: ShapeEnv, guard: sympy.Basic) -> str | None:
 
     sources = shape_env.var_to_sources
     for symbol in guard.free_symbols:
-        if not sources.get(symbol) or any(isinstance(each, ConstantSource) for each in sources[symbol]):
+        if not sources.get(symbol) or any(isinstance(source, ConstantSource) for source in sources[symbol]):
             return None
     code = ShapeGuardPythonPrinter(sources, lambda source: source.name, sources).doprint(guard)
     return None if "L['self']" in code else code
@@ -132,10 +155,10 @@ def solved(equation: sympy.Basic, symbol: sympy.Symbol) -> sympy.Expr | None:
 
 def as_quotient(expr: sympy.Basic, held: Iterable[sympy.Basic]) -> tuple[sympy.Expr, sympy.Integer] | None:
     """torch folds (s // 2) // 3 into s // 6. This finds the s // 2 among `held`, and gives it with the 3."""
-    for each in held if isinstance(expr, FloorDiv) else ():
-        alike = isinstance(each, FloorDiv) and each.args[0] == expr.args[0]
-        if alike and (rest := expr.args[1] / each.args[1]).is_Integer and rest > 0:
-            return each, rest
+    for candidate in held if isinstance(expr, FloorDiv) else ():
+        alike = isinstance(candidate, FloorDiv) and candidate.args[0] == expr.args[0]
+        if alike and (rest := expr.args[1] / candidate.args[1]).is_Integer and rest > 0:
+            return candidate, rest
     return None
 
 

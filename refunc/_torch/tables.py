@@ -34,30 +34,30 @@ def run_composite(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, o
     return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
-def is_stock_entry(op: OpOverload, entry: Callable[..., object]) -> bool:
-    """Whether the entry is the one in torch's default export table."""
-    if isinstance(entry, functools.partial):
-        return getattr(entry.func, "__name__", "") == "_special_op_to_decompose_cia"
-    return entry is op.py_kernels.get(_COMPOSITE) or entry is _core_table().get(op)
+def is_stock_decomp(op: OpOverload, decomp: Callable[..., object]) -> bool:
+    """Whether the decomposition is the one in torch's default export table."""
+    if isinstance(decomp, functools.partial):
+        return getattr(decomp.func, "__name__", "") == "_special_op_to_decompose_cia"
+    return decomp is op.py_kernels.get(_COMPOSITE) or decomp is _core_table().get(op)
 
 
-def composite_entry(op: OpOverload) -> Callable[..., object] | None:
+def composite_decomp(op: OpOverload) -> Callable[..., object] | None:
     """The kernel by which torch's tracers decompose a composite op."""
     from torch._export.utils import _get_decomp_for_cia
 
     return _get_decomp_for_cia(op) if can_decompose(op) else None
 
 
-def default_entry(op: OpOverload) -> Callable[..., object] | None:
+def default_decomp(op: OpOverload) -> Callable[..., object] | None:
     """`torch.export.default_decompositions().get(op)`, which would first visit every op that is registered."""
     from torch.export.decomp_utils import PRESERVED_ATEN_CIA_OPS
 
     if op in _core_table():
         return _core_table()[op]
-    return composite_entry(op) if op not in PRESERVED_ATEN_CIA_OPS else None
+    return composite_decomp(op) if op not in PRESERVED_ATEN_CIA_OPS else None
 
 
-def registered_entry(op: OpOverload) -> Callable[..., object] | None:
+def registered_decomp(op: OpOverload) -> Callable[..., object] | None:
     """The decomposition that torch has for its own compilers. It may call prims, and may write.
 
     For a prim it is the eager kernel, which leads back to ATen.
@@ -79,7 +79,7 @@ def _core_table() -> dict[OperatorBase, Callable[..., object]]:
 
 
 @contextlib.contextmanager
-def entry_setting(*, exporting: bool) -> Iterator[None]:
+def decomposition_context(*, exporting: bool) -> Iterator[None]:
     """Composite ops neither choose a vendor's kernel nor add the guards for that. `is_exporting()` may be made true."""
     from torch._export.utils import _compiling_state_context
     from torch.export._trace import _ignore_backend_decomps
@@ -88,13 +88,13 @@ def entry_setting(*, exporting: bool) -> Iterator[None]:
         yield
 
 
-def holds_entries(module: str) -> bool:
+def holds_decomps(module: str) -> bool:
     """Whether this module of torch's holds decompositions, and not the plumbing that calls them."""
     return module.startswith(("torch._decomp.", "torch._refs", "torch._inductor.decomposition"))
 
 
 def unmaterialized(table: Any) -> tuple[Any, Collection[OperatorBase] | None]:
-    """For torch's default table, whose first read visits every op in the process: the entries that it has so far.
+    """For torch's default table, whose first read visits every op in the process: what it holds so far.
 
     It also stands for each custom composite op, but those returned beside it. For any other table they are None.
     """

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -15,6 +16,11 @@ def storage_id(tensor: torch.Tensor) -> int:
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return int(tensor.untyped_storage()._cdata)
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether it is the wrapper of vmap or its kin."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def has_data(tensor: torch.Tensor) -> bool:
@@ -46,6 +52,45 @@ def fake_maker(mode: FakeTensorMode, device: torch.device) -> Callable[[torch.Te
     return make
 
 
+def is_fake_inside(tensor: torch.Tensor) -> bool:
+    """Whatever class it has been given."""
+    return "fake_mode" in vars(tensor)
+
+
+@contextlib.contextmanager
+def with_class(cls: type, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    classes = list(map(type, tensors))
+    for tensor in tensors:
+        tensor.__class__ = cls
+    try:
+        yield
+    finally:
+        for tensor, own in zip(tensors[::-1], classes[::-1]):  # A tensor may be there twice.
+            tensor.__class__ = own
+
+
+def forget_numbers(mode: FakeTensorMode) -> None:
+    """A fake tensor remembers its `item` and its count of nonzeros, until autograd sees a write to it."""
+    mode.epoch += 1
+
+
+def make_real(fake: torch.Tensor, real: torch.Tensor) -> None:
+    """Turn the very object into `real`, which is used up."""
+    torch._C._swap_tensor_impl(fake, real)  # type: ignore[attr-defined]
+    real.__class__, real.__dict__, fake.__class__, fake.__dict__ = FakeTensor, vars(fake), torch.Tensor, {}
+
+
+def overrides_torch_function(cls: type) -> bool | None:
+    """None for a subclass with torch's own, which gives each result that class."""
+    if cls is torch.Tensor or cls.__torch_function__ is torch._C._disabled_torch_function_impl:  # type: ignore[attr-defined]
+        return False
+    return None if not any("__torch_function__" in vars(base) for base in cls.__mro__[:-3]) else True
+
+
+def without_subclass_functions() -> contextlib.AbstractContextManager[object]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
 def bare(tensor: torch.Tensor) -> torch.Tensor:
     """The fake tensor inside functionalization's wrapper."""
     return torch._from_functional_tensor(tensor.elem) if isinstance(tensor, FunctionalTensor) else tensor
@@ -66,12 +111,12 @@ def is_subclass(value: object) -> TypeGuard[torch.Tensor]:
 def inner_storages(tensor: torch.Tensor) -> set[int]:
     """The storages of the tensors that a subclass wraps, at any depth."""
     names: list[str] = tensor.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(tensor) else []
-    inner = [each for name in names if torch.is_tensor(each := getattr(tensor, name))]
-    return {storage_id(each) for each in inner if each.layout is torch.strided}.union(*map(inner_storages, inner))
+    inner = [part for name in names if torch.is_tensor(part := getattr(tensor, name))]
+    return {storage_id(part) for part in inner if part.layout is torch.strided}.union(*map(inner_storages, inner))
 
 
 def sharding_of(tensor: torch.Tensor) -> object | None:
     """How a DTensor is spread, unless its parts are still to be reduced. None for any other tensor."""
     if type(tensor).__module__.startswith("torch.distributed.tensor") and hasattr(tensor, "placements"):
-        return None if any(each.is_partial() for each in tensor.placements) else tensor.placements
+        return None if any(placement.is_partial() for placement in tensor.placements) else tensor.placements
     return None

@@ -14,6 +14,8 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from refunc._torch.operators import Function
+
 if TYPE_CHECKING:  # Importing AOTAutograd takes seconds.
     from torch._functorch._aot_autograd.schemas import GraphSignature as GraphSignature
 
@@ -131,6 +133,116 @@ def stock_aot_export_module() -> Callable[..., tuple[Any, GraphSignature]]:
     from torch._functorch.aot_autograd import aot_export_module
 
     return aot_export_module
+
+
+@functools.cache
+def stock_joint_with_descriptors() -> Function:
+    """torch's own, also while `patch_torch` has replaced it."""
+    from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
+
+    return aot_export_joint_with_descriptors
+
+
+def decomposes_selectively() -> bool:
+    """Whether AOTAutograd applies its table only to the calls that are marked for Inductor."""
+    from torch._functorch import config
+
+    return bool(config.selective_decompose)
+
+
+def decomposes_triton_ops() -> bool:
+    from torch._functorch import config
+
+    return bool(config.decompose_custom_triton_ops)
+
+
+def setting_for_aot_autograd(*, dynamic: bool) -> str | None:
+    """The name of a setting that changes the graph of `aot_export_module`, and that only torch's tracer honours."""
+    from torch._functorch import aot_autograd, config
+    from torch._inductor import config as inductor
+
+    changed = {
+        "selective_decompose": config.selective_decompose,
+        "functionalize_rng_ops": config.functionalize_rng_ops,
+        "static_weight_shapes": dynamic and not config.static_weight_shapes,
+        "fake_tensor_propagate_real_tensors": config.fake_tensor_propagate_real_tensors,
+        "fake_tensor_prefer_device_type": config.fake_tensor_prefer_device_type,
+        "aot_autograd_decompositions": aot_autograd.aot_autograd_decompositions,
+        "emulate_precision_casts": inductor.emulate_precision_casts,
+        "enable_auto_functionalized_v2": not inductor.enable_auto_functionalized_v2,
+        "do_not_emit_stack_traces": torch.fx.config.do_not_emit_stack_traces,
+        "compile_on_one_rank": getattr(torch.compiler.config, "compile_on_one_rank", False),
+    }
+    return next((name for name, value in changed.items() if value), None)
+
+
+@contextlib.contextmanager
+def backward_autocast() -> Iterator[None]:
+    """The autocast under which AOTAutograd traces a backward pass."""
+    from torch._functorch import config
+    from torch._functorch._aot_autograd.graph_capture_wrappers import disable_autocast
+
+    setting: Any = config.backward_pass_autocast
+    with contextlib.ExitStack() as stack:
+        if setting != "same_as_forward":
+            stack.enter_context(disable_autocast())
+            for options in () if setting == "off" else setting:
+                stack.enter_context(torch.autocast(**options))
+        yield
+
+
+def has_dispatch_rule(op: OpOverload) -> bool:
+    """Whether a custom op that is no `triton_op` tells torch's functionalization what to do in its place."""
+    from torch._library.simple_registry import find_torch_dispatch_rule
+    from torch._library.triton import triton_ops_to_kernels
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+    return op.name() not in triton_ops_to_kernels and find_torch_dispatch_rule(op, FunctionalTensorMode) is not None
+
+
+def record_eager_inputs(module: GraphModule) -> None:
+    """Inductor reads from `eager_input_vals` which strides to give a call that needs exactly eager's."""
+    from torch.fx.experimental.proxy_tensor import _should_save_eager_input_vals
+
+    def value_of(argument: object) -> Any:
+        return argument.meta.get("val") if isinstance(argument, Node) else None
+
+    needed: dict[int, bool] = {}
+    for node in module.graph.nodes:
+        if not (isinstance(node.target, OpOverload) and id(node.target) in needed):
+            needed[id(node.target)] = _should_save_eager_input_vals(node.target, (node.args, node.kwargs))
+        if needed[id(node.target)]:
+            node.meta["eager_input_vals"] = torch.fx.node.map_aggregate((node.args, node.kwargs), value_of)
+
+
+def writes_an_input() -> bool:
+    """For a compiler that AOTAutograd calls: whether the function that it was given does."""
+    context = torch._guards.TracingContext.try_get()
+    return bool(context and context.fw_metadata and any(info.mutates_data for info in context.fw_metadata.input_info))
+
+
+def is_passed_tensor(slot: Node, example: object) -> bool:
+    """Whether an input of Dynamo's graph is a tensor of the caller's, and not one made of a Python number."""
+    source, argument = getattr(slot, "_dynamo_source", None), slot.meta.get("grapharg")
+    is_made = getattr(argument, "pass_arg_as_tensor", False) or type(source).__name__ == "RandomValueSource"
+    return isinstance(example, torch.Tensor) and source is not None and not is_made
+
+
+def guard_frame(slots: Sequence[Node], holds: Callable[..., bool], message: str) -> None:
+    """Have Dynamo compile its frame anew for a call in which `holds` fails on these inputs of its graph."""
+    from torch._dynamo.guards import _get_closure_vars, install_guard
+
+    if torch._guards.TracingContext.try_get() is None:
+        return
+    names = [vars(slot)["_dynamo_source"].name for slot in slots]
+
+    def build(builder: Any, guard: object) -> None:
+        code = f"___refunc_holds({', '.join(map(builder.arg_ref, names))})"
+        builder.add_python_lambda_leaf_guard_to_root(
+            [code], [message], {**_get_closure_vars(), "___refunc_holds": holds}
+        )
+
+    install_guard(torch._dynamo.source.GlobalStateSource().make_guard(build))
 
 
 def boxed(compiled: object) -> Boxed:

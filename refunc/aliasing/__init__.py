@@ -1,1 +1,1 @@
-"""Who shares with whom. Nothing here edits a graph."""
+"""Alias analysis: which tensors share a storage. Nothing here edits a graph."""

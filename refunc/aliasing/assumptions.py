@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from refunc import _torch
-from refunc.aliasing import size_one, view_or_copy
+from refunc.aliasing import size_one, strides, view_or_copy
 from refunc.aliasing.regions import Region, aliases_of
 from refunc.aliasing.storage import Storage
 from refunc.aliasing.view_or_copy import Obstacle
@@ -28,7 +28,7 @@ _MOST_EXAMINED = 64  # In one region. Past that, asking whether each choice show
 class Assumptions:
     """Each holds for the example."""
 
-    strides: dict[Node, Layout] = field(default_factory=dict)  # Of inputs.
+    strides: dict[Node, Layout] = field(default_factory=dict)  # Of inputs, and of calls whose fake kernels may err.
     offsets: dict[Node, int] = field(default_factory=dict)  # Of inputs, in their storage.
     distances: list[tuple[Node, Node, Int]] = field(default_factory=list)  # From one input to another in its storage.
     not_one: list[tuple[torch.SymInt, Node]] = field(default_factory=list)  # Each with its `squeeze`.
@@ -43,15 +43,25 @@ def of_regions(scope: Scope, regions: Sequence[Region], storages: Sequence[Stora
         deciding.append(node.all_input_nodes[0])
         if node not in settled and (obstacles := view_or_copy.obstacles_to_a_view(scope, node)) is not None:
             found.copies[node] = obstacles
-    if deciding and (strided := view_or_copy.strided_at_size_one(scope)):
-        found.copies.update({node: strided[node] for node in _behind(deciding) if node in strided})
-    found.strides.update({node: scope.layout(node) for node, _ in inputs_behind(scope, deciding)})
+    if deciding:
+        _note_strides(scope, deciding, found)
     for storage in storages:
         _note_offset(storage, found)
         if len(storage.roots) > 1:
             _note_shared_inputs(scope, storage, found)
     found.not_one.extend(size_one.squeezed_before_writes(scope, storages))
     return found
+
+
+def _note_strides(scope: Scope, deciding: Sequence[Node], found: Assumptions) -> None:
+    """What the strides of these tensors rest on."""
+    strided = view_or_copy.strided_at_size_one(scope)
+    found.strides.update({node: scope.layout(node) for node, _ in inputs_behind(scope, deciding)})
+    for node in _behind(deciding):
+        if node in strided:
+            found.copies[node] = strided[node]
+        if strides.has_doubtful_strides(node, scope.info) and isinstance(layout := scope.info(node), Layout):
+            found.strides[node] = layout
 
 
 def _choices_that_show(scope: Scope, regions: Sequence[Region]) -> Iterator[Node]:
@@ -69,6 +79,8 @@ def _note_offset(storage: Storage, found: Assumptions) -> None:
 
 
 def stride_message(node: Node) -> str:
+    if node.op != "placeholder":
+        return f"{node} has other strides than its fake value, and they decide which tensors a write reaches: clone it"
     return f"the input {node} must have strides like the example's, as they decide which tensors a write reaches"
 
 
@@ -85,19 +97,19 @@ def following_inputs(scope: Scope) -> Set[Node]:
             if node.op == "placeholder":
                 if node in scope.inputs and len(scope.inputs[node].layout.long_dims) > 1:
                     found.add(node)
-            elif not found.isdisjoint(node.all_input_nodes) and not found.isdisjoint(_stride_sources(node)):
+            elif not found.isdisjoint(node.all_input_nodes) and not found.isdisjoint(stride_sources(node)):
                 found.add(node)
     return scope.cache[following_inputs]
 
 
-def _stride_sources(node: Node) -> Sequence[Node]:
+def stride_sources(node: Node) -> Sequence[Node]:
     formats = leaves((node.args, node.kwargs), torch.memory_format)
     if traits.has(node, Trait.FIXED_STRIDES) or set(formats) - {torch.preserve_format}:
         return ()
     op = _torch.aten_op(node.target)
     if op is not None and effects.signature(op).writes_first:
         return node.all_input_nodes[:1]
-    return [each for each in node.all_input_nodes if not isinstance(each.meta.get("val"), SYMBOLIC)]
+    return [operand for operand in node.all_input_nodes if not isinstance(operand.meta.get("val"), SYMBOLIC)]
 
 
 def _behind(nodes: Sequence[Node]) -> list[Node]:
@@ -105,8 +117,8 @@ def _behind(nodes: Sequence[Node]) -> list[Node]:
     found = list(dict.fromkeys(nodes))
     seen = set(found)
     for node in found:
-        found += [each for each in _stride_sources(node) if each not in seen]
-        seen.update(_stride_sources(node))
+        found += [source for source in stride_sources(node) if source not in seen]
+        seen.update(stride_sources(node))
     return found
 
 
@@ -122,7 +134,7 @@ def inputs_behind(scope: Scope, nodes: Iterable[Node]) -> Iterator[tuple[Node, N
             node = pending.pop()
             if node not in seen and node in following_inputs(scope):
                 seen.add(node)
-                pending += _stride_sources(node)
+                pending += stride_sources(node)
                 if node.op == "placeholder":
                     yield node, start
 

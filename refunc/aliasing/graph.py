@@ -1,4 +1,4 @@
-"""The alias graph: the one structure that answers who shares with whom.
+"""The alias graph: which tensors share a storage, and which calls write or read them.
 
 Vertices are fx nodes. An edge's `kind` is one of
   view    a result of the second node lies, or may lie, in the storage of the first
@@ -87,7 +87,7 @@ class AliasGraph:
                 climbed.append((producer, link.steps))
             node = link.source
             producer, slot = self._result(node)
-        steps = tuple(step for _, each in reversed(climbed) for step in each)
+        steps = tuple(step for _, hop in reversed(climbed) for step in hop)
         views = tuple(view for view, _ in reversed(climbed))
         if node in self.scope.inputs:
             return Location(node, *self.scope.inputs[node], steps, views)
@@ -116,14 +116,14 @@ class AliasGraph:
 
         self.component(node)
         below = (view for _, view in nx.generic_bfs_edges(self.graph, node, views))
-        return (user for each in itertools.chain([node], below) for user in each.users)
+        return (user for alias in itertools.chain([node], below) for user in alias.users)
 
     def escapes(self, node: Node) -> bool:
         """Whether the node, or a view of it, is an output or the argument of a write."""
         return any(user.op == "output" or effects.kind_of(user) is Kind.WRITER for user in self.users(node))
 
     def components(self, nodes: Iterable[Node]) -> list[set[Node]]:
-        return list({id(each): each for each in map(self.component, nodes)}.values())
+        return list({id(component): component for component in map(self.component, nodes)}.values())
 
     def component(self, start: Node) -> set[Node]:
         """The nodes that share storage with this one, or write to it. They and their readers join the graph."""
@@ -169,9 +169,9 @@ class AliasGraph:
 
     def _explore(self, node: Node) -> None:
         """Add every edge of the node."""
-        for each in (node, *node.users):
-            if each not in self._described:
-                self._describe(each)
+        for neighbor in (node, *node.users):
+            if neighbor not in self._described:
+                self._describe(neighbor)
         if node not in self.graph:
             self.graph.add_node(node)
         known = self.graph.succ[node]

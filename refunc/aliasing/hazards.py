@@ -88,7 +88,7 @@ def _judge(op: OpOverload, target: Use, other: Use) -> Doubt | None:
 
 
 def _passes_another_dtype(alias: Alias) -> bool:
-    return any(each.layout.dtype.itemsize != alias.storage.base.layout.dtype.itemsize for each in alias.upwards())
+    return any(view.layout.dtype.itemsize != alias.storage.base.layout.dtype.itemsize for view in alias.upwards())
 
 
 def _may_be_empty(alias: Alias) -> bool:
@@ -97,20 +97,23 @@ def _may_be_empty(alias: Alias) -> bool:
 
 
 def _overlaps_itself(alias: Alias) -> bool:
-    """Whether it may. Refuses one that does."""
-    root = next(each for each in alias.upwards() if each in alias.storage.roots or each.parent is None)
+    """Whether two of its elements may share memory. Raises if they are known to."""
+    root = next(view for view in alias.upwards() if view in alias.storage.roots or view.parent is None)
     by_strides = alias.repeats or alias.storage.by_address or not root.layout.is_dense
     answer = overlap.overlaps_itself(alias.layout) if by_strides else Answer.NO
     if answer is Answer.YES and _may_be_empty(alias):
         return True
     if answer is Answer.YES:
-        nodes = (each.node for each in alias.upwards())
-        views = [op_name(node.target) for node in nodes if node and node.op == "call_function"]
         raise Unsupported(
-            f"It writes through {' -> '.join(reversed(views)) or 'an input'}, whose elements overlap, so the "
-            "result depends on the order of the writes. Write one part at a time, or use index_add."
+            f"It writes through {_view_chain(alias)}, whose elements overlap, so the result depends on the order "
+            "of the writes. Write one part at a time, or use index_add."
         )
     return answer is Answer.UNKNOWN and (alias.repeats or alias.storage.by_address)
+
+
+def _view_chain(alias: Alias) -> str:
+    nodes = (view.node for view in reversed(alias.path()))
+    return " -> ".join(op_name(node.target) for node in nodes if node and node.op == "call_function") or "an input"
 
 
 def check_under_transform(op: OpOverload | None, targets: Iterable[Alias]) -> None:
@@ -124,7 +127,7 @@ def check_under_transform(op: OpOverload | None, targets: Iterable[Alias]) -> No
             "Under a torch.func transform such as vmap, only a write that computes from the old value of its "
             "target can be removed exactly. Write it out of place."
         )
-    if not all(_is_batchable(each) for target in targets for each in target.path()):
+    if not all(_is_batchable(view) for target in targets for view in target.path()):
         raise Unsupported(
             "Under a torch.func transform such as vmap, the view that it writes cannot be put back exactly. "
             "Write to the whole tensor, or to a slice with fixed bounds."

@@ -25,10 +25,11 @@ from refunc.ir.layout import Info, Layout
 from refunc.ir.nested import leaves
 from refunc.ir.scope import Placement, Scope
 from refunc.ir.value import Value, swapped
-from refunc.ops import effects, record, view_rules
+from refunc.ops import effects, record, traits, view_rules
 from refunc.ops.effects import Kind
 from refunc.ops.higher_order.rules import rule_for
 from refunc.ops.steps import Anywhere, Step
+from refunc.ops.traits import Trait
 
 aten = torch.ops.aten
 
@@ -104,6 +105,8 @@ def picked(scope: Scope, node: Node) -> tuple[Node, int | slice] | None:
 
 @functools.cache
 def _never_aliases(op: OpOverload) -> bool:
+    if traits.has(op, Trait.NEW_RESULT):
+        return True
     annotated = any(result.alias_info for result in _torch.schema(op).returns)
     annotated |= effects.signature(op).hides_view
     return op.namespace == "aten" and not (annotated or op in view_rules.RULES or _torch.is_composite(op))
@@ -115,10 +118,8 @@ def _links(scope: Scope, node: Node, op: OpOverload | None) -> Link | list[Link 
     if _owns_its_results(scope, node, op):
         return None
     if op in view_rules.RULES and node.args:
-        every = _steps_by_rule(op, scope.infos(node.args), scope.infos(node.kwargs), scope.info(node))
-        views: list[Link | None] = [View(node.all_input_nodes[0], steps) for steps in every]
-        return views[0] if isinstance(scope.info(node), Layout) else views
-    arguments = tuple(each for each in node.all_input_nodes if leaves(scope.info(each), Layout))
+        return _links_by_rule(scope, node, op)
+    arguments = tuple(operand for operand in node.all_input_nodes if leaves(scope.info(operand), Layout))
     if op is not None and effects.signature(op).hides_view:
         doubt = Unknown(arguments, "it may return a view, though its schema does not say so")
         return doubt if effects.may_return_view(scope, node, op) else None
@@ -127,6 +128,12 @@ def _links(scope: Scope, node: Node, op: OpOverload | None) -> Link | list[Link 
     ):
         return None
     return _links_by_running(scope, node, arguments)
+
+
+def _links_by_rule(scope: Scope, node: Node, op: object) -> Link | list[Link | None] | None:
+    every = _steps_by_rule(op, scope.infos(node.args), scope.infos(node.kwargs), scope.info(node))
+    views: list[Link | None] = [View(node.all_input_nodes[0], steps) for steps in every]
+    return views[0] if isinstance(scope.info(node), Layout) else views
 
 
 def _owns_its_results(scope: Scope, node: Node, op: OpOverload | None) -> bool:
@@ -156,18 +163,18 @@ def _is_only_pick_by_name(node: Node) -> bool:
     rule = rule_for(results.target)
     is_new = rule is not None and rule.returns is not None and rule.returns(results) == ()
     return is_new and all(
-        each is node or (each.target is node.target and each.args != node.args) for each in results.users
+        user is node or (user.target is node.target and user.args != node.args) for user in results.users
     )
 
 
 def _is_only_handle(scope: Scope, node: Node) -> bool:
-    """Whether, from here on, only this node sees the storage of its argument, so that it counts as the owner."""
+    """Whether the node owns its argument's storage, as in `x.sin().detach()`, where nothing else reads it later."""
 
-    def returns_target(each: Node) -> bool:
-        return (op := _torch.aten_op(each.target)) is not None and _returns_target(op)
+    def returns_target(call: Node) -> bool:
+        return (op := _torch.aten_op(call.target)) is not None and _returns_target(op)
 
-    def is_new(each: Node) -> bool:
-        return (op := _torch.aten_op(each.target)) is not None and _never_aliases(op)
+    def is_new(call: Node) -> bool:
+        return (op := _torch.aten_op(call.target)) is not None and _never_aliases(op)
 
     root = node.args[0]
     while isinstance(root, Node) and returns_target(root):
@@ -185,13 +192,15 @@ def _is_only_handle(scope: Scope, node: Node) -> bool:
 
 def _values_share(node: Node, arguments: tuple[Node, ...]) -> bool:
     results = leaves(node.meta.get("val"), torch.Tensor)
-    return any(share_storage(result, each.meta.get("val")) for result in results for each in arguments)
+    return any(share_storage(result, argument.meta.get("val")) for result in results for argument in arguments)
 
 
 def _write_links(node: Node, op: OpOverload) -> Link | list[Link | None] | None:
     named = effects.by_name(op, node.args, node.kwargs)
     returned = (named.get(name or "") for name in effects.signature(op).returns)
-    results: list[Link | None] = [View(each, same_object=True) if isinstance(each, Node) else None for each in returned]
+    results: list[Link | None] = [
+        View(argument, same_object=True) if isinstance(argument, Node) else None for argument in returned
+    ]
     return results[0] if len(results) == 1 else results or None
 
 
@@ -200,13 +209,14 @@ def _steps_by_rule(
 ) -> list[tuple[Step, ...]]:
     """The steps to each result."""
     steps = view_rules.RULES[op](args[0], result, *args[1:], **kwargs)
-    return [tuple(leaves(each, Step)) for each in ([steps] if isinstance(result, Layout) else steps)]
+    return [tuple(leaves(to_result, Step)) for to_result in ([steps] if isinstance(result, Layout) else steps)]
 
 
 def _recorded_links(scope: Scope, node: Node, arguments: tuple[Node, ...]) -> Link | list[Link | None] | None:
     recording = record.inspect(scope, node)
     filled = dict(zip(recording.inputs, record.variable_sources(scope, node)))
     owners = collections.Counter(value.owner for value in leaves(recording.result, Value))
+    by_call: dict[Value, list[tuple[Step, ...]]] = {}  # A split's rule runs once, and not for each of its results.
 
     def link(value: object) -> Link | None:
         if not isinstance(value, Value) or not isinstance(value.info, Layout):
@@ -216,20 +226,22 @@ def _recorded_links(scope: Scope, node: Node, arguments: tuple[Node, ...]) -> Li
         source = filled.get(value.owner)
         if source is None:
             return Unknown(arguments, "it returns a view of a tensor that is not one of its arguments")
-        return View(source, _steps_from_owner(value), same_object=value is value.owner)
+        return View(source, _steps_from_owner(value, by_call), same_object=value is value.owner)
 
     result = recording.result
-    return [link(each) for each in result] if isinstance(result, list | tuple) else link(result)
+    return [link(part) for part in result] if isinstance(result, list | tuple) else link(result)
 
 
-def _steps_from_owner(value: Value) -> tuple[Step, ...]:
+def _steps_from_owner(value: Value, by_call: dict[Value, list[tuple[Step, ...]]]) -> tuple[Step, ...]:
     steps: tuple[Step, ...] = ()
     while value.base is not None:
         call, index = (value.inputs[0], leaves(value.args, int)[0]) if value.target is operator.getitem else (value, 0)
-        parent = next(each for each in call.inputs if each.owner is value.owner)
+        parent = next(operand for operand in call.inputs if operand.owner is value.owner)
         if call.target in view_rules.RULES:
-            args, kwargs = swapped((call.args, call.kwargs), "info")
-            steps = _steps_by_rule(call.target, args, kwargs, call.info)[index] + steps
+            if call not in by_call:
+                args, kwargs = swapped((call.args, call.kwargs), "info")
+                by_call[call] = _steps_by_rule(call.target, args, kwargs, call.info)
+            steps = by_call[call][index] + steps
         else:
             own = value.layout
             start = parent.layout.offset * parent.layout.dtype.itemsize // own.dtype.itemsize

@@ -86,7 +86,7 @@ class Place(ViewTree["Place", Layout | None]):
                 self._others.append(made)
             else:
                 dim, start, end = extent
-                bisect.insort(self._ranges.setdefault(dim, []), (start, made), key=lambda entry: entry[0])
+                bisect.insort(self._ranges.setdefault(dim, []), (start, made), key=lambda pair: pair[0])
                 self._widest = max(self._widest, end - start)
         return self._children[key]
 
@@ -98,7 +98,7 @@ class Place(ViewTree["Place", Layout | None]):
     def reads_from(self, now: int) -> Iterator[Read]:
         """The reads, at this time or later, that a write to this place would spoil. Time may not go back."""
         path = self.path()
-        towards = {each.parent: each for each in path}
+        towards = {place.parent: place for place in path}
         pending = [path[-1]]
         for place in pending:
             if place._until >= now and (place in path or self.may_meet(place)):
@@ -123,12 +123,12 @@ class Place(ViewTree["Place", Layout | None]):
     def _children_near(self, child: Place | None) -> Iterator[Place]:
         yield from self._others
         extent = child and self._extent(child.step)
-        for dim, entries in self._ranges.items():
+        for dim, ranges in self._ranges.items():
             if extent and extent.dim == dim:
                 bounds = extent.start - self._widest + 1, extent.end
-                first, last = (bisect.bisect_left(entries, each, key=lambda entry: entry[0]) for each in bounds)
-                entries = entries[first:last]
-            yield from (place for _, place in entries)
+                first, last = (bisect.bisect_left(ranges, bound, key=lambda pair: pair[0]) for bound in bounds)
+                ranges = ranges[first:last]
+            yield from (place for _, place in ranges)
 
 
 class Liveness:
@@ -171,7 +171,7 @@ class Liveness:
                 place = self._anywhere(place.path()[-2], layout) if sure else place.top
             else:  # Undoing a permutation or a reshape leads back up, which keeps the tree shallow.
                 above = place.path() if step.whole else ()
-                same = (each for each in above if each.layout and each.layout.same_elements(layout))
+                same = (ancestor for ancestor in above if ancestor.layout and ancestor.layout.same_elements(layout))
                 place = next(same, None) or place.child(layout, step)
         return place
 
@@ -191,15 +191,15 @@ class Liveness:
         return self._owners.get(allocation) or [root]
 
     def pickers(self, node: Node) -> dict[Slot, list[Node]] | None:
-        """The nodes that stand for each of a call's results. None if something uses several at once.
+        """The `getitem` nodes that take each of a call's results. None if something uses several at once.
 
-        Of an op that returns several lists, the tensors are numbered through.
+        If the op returns several lists, their tensors are numbered as one list.
         """
         if self.is_tensor(node):
             return {None: [node]}
         found: dict[Slot, list[Node]] = {}
         parts = self.scope.parts(node)
-        returns_lists = _torch.aten_op(node.target) and all(isinstance(each, list | tuple) for each in parts)
+        returns_lists = _torch.aten_op(node.target) and all(isinstance(part, list | tuple) for part in parts)
         for user in node.users:
             pick = picked(self.scope, user)
             if pick is None or not isinstance(pick[1], int):
@@ -238,7 +238,8 @@ class Liveness:
         if sizes and not self.aliases.sources(node):
             return True
         return not all(
-            assumptions.has_checked_strides(each) for each, _ in assumptions.inputs_behind(self.scope, [source])
+            assumptions.has_checked_strides(graph_input)
+            for graph_input, _ in assumptions.inputs_behind(self.scope, [source])
         )
 
     def _is_subclass(self, node: Node) -> bool:
@@ -281,7 +282,7 @@ class Liveness:
         if _torch.aten_op(user.target) is None or effects.kind_of(user) is not Kind.PURE:
             return True
         links = self.aliases.links(user)
-        return len(links) < len(self.scope.parts(user)) or not all(isinstance(each, View) for each in links.values())
+        return len(links) < len(self.scope.parts(user)) or not all(isinstance(link, View) for link in links.values())
 
     def place_used(self, use: Use, top: Place) -> Place:
         """The elements of this allocation that a use may touch."""

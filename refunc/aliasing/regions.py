@@ -37,7 +37,7 @@ def _describe(aliases: AliasGraph, node: Node) -> links.Sharing:
 def inner_scopes(scope: Scope) -> list[Scope]:
     """A scope for each subgraph that the graph runs itself."""
     nodes = subgraphs.higher_order_nodes(scope.module)
-    users = {subgraphs.body_of(each): node for node in nodes for each in subgraphs.flow_of(node).bodies}
+    users = {subgraphs.body_of(reference): node for node in nodes for reference in subgraphs.flow_of(node).bodies}
     return [subgraph_links.inner_scope(aliases_of(scope), node, body) for body, node in users.items()]
 
 

@@ -75,7 +75,7 @@ def inner_writes(node: Node, seen: dict[Hashable, bool] | None = None) -> bool:
 
 def call_writes(scope: Scope, node: Node) -> bool:
     """Whether a Python-level call writes. Refuses one whose effects are unknown."""
-    if not any(leaves(scope.info(each), Layout) for each in node.all_input_nodes):
+    if not any(leaves(scope.info(operand), Layout) for operand in node.all_input_nodes):
         return False
     if effects.kind_of(node) is Kind.UNKNOWN:
         raise unknown_effects(node)

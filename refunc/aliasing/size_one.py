@@ -1,6 +1,7 @@
-"""The tensors that have another shape than was traced if a dynamic size is 1, which torch's programs let it be.
+"""Tensors whose traced shape is wrong when a dynamic size is 1.
 
-Each step says which sizes decide its own shape. This module carries that through the graph.
+torch traces as if a dynamic size were at least 2, but its programs accept 1. There, `x.squeeze(0)` loses a dimension,
+and `x[:2]` has one row. Each view step names the sizes that do this to it; this module follows them through the graph.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ _Causes = dict[tuple[sympy.Expr, bool, bool], _Cause]  # One of each kind, so th
 def deciding_arguments(scope: Scope, node: Node) -> list[torch.SymInt]:
     """The sizes at which an argument has another shape, and the node's result follows it."""
     found = _causes(scope)
-    sizes = [cause.size for each in node.all_input_nodes for cause in found.get(each, {}).values() if cause.shown]
+    sizes = [cause.size for operand in node.all_input_nodes for cause in found.get(operand, {}).values() if cause.shown]
     return [] if not sizes or _has_a_shape_of_its_own(scope, node) else sizes
 
 
@@ -43,22 +44,33 @@ def squeezed_before_writes(scope: Scope, storages: Sequence[Storage]) -> Iterato
     """A `squeeze` of a dynamic size changes the rank of what follows it, and most steps are made for one rank."""
     squeezes = [node for op in view_rules.SQUEEZES for node in scope.graph.find_nodes(op="call_function", target=op)]
     written = [storage for storage in storages if storage.writes] if squeezes else []
-    ranked = {storage.owner for storage in written if storage.shaped_by_example}
-    causes = [each for storage in written if storage.stepped for each in _causes(scope).get(storage.owner, {}).values()]
-    causes += (c for n in squeezes if ranked and aliases_of(scope).locate(n).root in ranked for c in _own(scope, n))
-    distinct = {each.size.node.expr: each for each in causes if each.node.target in view_rules.SQUEEZES}
-    return ((each.size, each.node) for each in distinct.values())
+    causes = [*_squeezes_into(scope, written), *_squeezes_within(scope, written, squeezes)]
+    distinct = {cause.size.node.expr: cause for cause in causes if cause.node.target in view_rules.SQUEEZES}
+    return ((cause.size, cause.node) for cause in distinct.values())
+
+
+def _squeezes_into(scope: Scope, storages: Sequence[Storage]) -> Iterator[_Cause]:
+    """Those that decide the rank of a storage's base."""
+    owners = (storage.owner for storage in storages if storage.stepped)
+    return (cause for owner in owners for cause in _causes(scope).get(owner, {}).values())
+
+
+def _squeezes_within(scope: Scope, storages: Sequence[Storage], squeezes: Sequence[Node]) -> Iterator[_Cause]:
+    """Those that are views of a storage."""
+    owners = {storage.owner for storage in storages if storage.shaped_by_example}
+    views = (node for node in squeezes if owners and aliases_of(scope).locate(node).root in owners)
+    return (cause for node in views for cause in _own(scope, node))
 
 
 def _causes(scope: Scope) -> Mapping[Node, _Causes]:
     if _causes not in scope.cache:
         found = scope.cache[_causes] = {}
         for node in scope.position if scope.fakes.has_symbols else ():
-            causes = [cause for each in node.all_input_nodes for cause in found.get(each, {}).values()]
+            causes = [cause for operand in node.all_input_nodes for cause in found.get(operand, {}).values()]
             if causes and _has_a_shape_of_its_own(scope, node):
                 causes = []
-            elif any(each.shown for each in causes) and not _follows_shapes(scope, node):
-                causes = [each._replace(shown=False) for each in causes]
+            elif any(cause.shown for cause in causes) and not _follows_shapes(scope, node):
+                causes = [cause._replace(shown=False) for cause in causes]
             if causes := [*causes, *_own(scope, node)]:
                 found[node] = {(c.size.node.expr, c.node.target in view_rules.SQUEEZES, c.shown): c for c in causes}
     return scope.cache[_causes]

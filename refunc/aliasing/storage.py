@@ -21,15 +21,13 @@ from refunc.ops.step_search import box, box_as_in_example, steps_between
 from refunc.ops.steps import Anywhere, Detach, Permute, Reinterpret, Reshape, Select, Slice, Squeeze, Step, Verbatim
 from refunc.ops.traits import Trait
 
-aten = torch.ops.aten
-
 _PLAIN = (Select, Slice, Permute, Reshape)
 _MOST_PLAIN_STEPS = 8
 
 
 @dataclass(eq=False)
 class Alias(ViewTree["Alias", Layout]):
-    """One way of seeing a storage: its base, or a step from another alias."""
+    """One tensor in a storage: its base, or a view step from another alias."""
 
     storage: Storage = field(kw_only=True)
     # The node that computes it: a view of `source` that can be rewired, or a root.
@@ -65,7 +63,7 @@ class Storage:
     by_address: bool = False  # Some alias is given by its place in memory, so the roots' strides matter.
     by_offset: bool = False  # That place counts from the start of the storage, so their offset matters too.
     stepped: bool = False  # Some alias is a step away that needs a fixed rank.
-    shaped_by_example: bool = False  # And it is a view of an inexact one.
+    shaped_by_example: bool = False  # Such a step starts from an alias that has another shape at size 1.
     strides_vary: bool = False  # At size 1 its base has other strides than its layout says.
     doubt: str | None = None  # Why it may have aliases that the plan does not know.
 
@@ -148,7 +146,7 @@ class Storages:
 
     def _shortened(self, alias: Alias) -> Alias:
         """A write costs one scatter for each step, so a long chain of slices becomes one."""
-        top = next(each for each in alias.upwards() if not each.depth)
+        top = next(view for view in alias.upwards() if not view.depth)
         steps = box(top.layout, alias.layout)
         if steps is None or len(steps) >= alias.depth:
             alias.depth = 0
@@ -209,9 +207,9 @@ def _as_in_eager(alias: Alias) -> Layout:
     """Its layout, with the right offset even where it is empty."""
     layout = alias.layout
     past = sum(
-        each.step.overshoot(each.above.layout, each.layout) * each.layout.dtype.itemsize
-        for each in alias.upwards()
-        if each.step
+        view.step.overshoot(view.above.layout, view.layout) * view.layout.dtype.itemsize
+        for view in alias.upwards()
+        if view.step
     )
     return layout.at(layout.size, layout.stride, layout.offset - past // layout.dtype.itemsize)
 
@@ -232,7 +230,7 @@ def _example_bytes(root: Alias) -> int:
 def _length_of(layouts: Sequence[Layout], dtype: torch.dtype) -> Int:
     """How many elements of `dtype` hold all these layouts."""
     length: Int = 0
-    for each in layouts:
-        end = -(-(each.offset + each.span) * each.dtype.itemsize // dtype.itemsize)
+    for layout in layouts:
+        end = -(-(layout.offset + layout.span) * layout.dtype.itemsize // dtype.itemsize)
         length = end if known(end >= length) else torch.sym_max(length, end)
     return length

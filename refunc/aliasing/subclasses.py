@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch.fx import Node
@@ -27,19 +27,20 @@ def check(scope: Scope, regions: Sequence[Region]) -> None:
         return
     inside = set().union(*map(_torch.inner_storages, subclasses.values()))
     for region in regions:
-        arguments = (each for write in region.writes for each in write.all_input_nodes)
-        involved = [
-            node for node in (*region.nodes, *arguments) if node in subclasses and not subclasses[node].is_nested
-        ]
-        if involved and not _is_plainly_sharded(scope, region):
-            kind = type(subclasses[involved[0]]).__name__
-            reason = f"It involves `{involved[0]}`, a {kind}, whose class decides what a write does."
-            raise refusal(region.writes[0], f"{reason} {_REMEDY}")
+        _check_operands(scope, region, subclasses)
         for node in region.nodes:
             if torch.is_tensor(value := _value(scope, node)) and Placement.of(value).allocation in inside:
-                raise refusal(
-                    region.writes[0], f"It writes to `{node}`, which lies inside a tensor subclass. {_REMEDY}"
-                )
+                reason = f"It writes to `{node}`, which lies inside a tensor subclass."
+                raise refusal(region.writes[0], f"{reason} {_REMEDY}")
+
+
+def _check_operands(scope: Scope, region: Region, subclasses: Mapping[Node, torch.Tensor]) -> None:
+    arguments = (operand for write in region.writes for operand in write.all_input_nodes)
+    involved = [node for node in (*region.nodes, *arguments) if node in subclasses and not subclasses[node].is_nested]
+    if involved and not _is_plainly_sharded(scope, region):
+        kind = type(subclasses[involved[0]]).__name__
+        reason = f"It involves `{involved[0]}`, a {kind}, whose class decides what a write does."
+        raise refusal(region.writes[0], f"{reason} {_REMEDY}")
 
 
 def _value(scope: Scope, node: Node) -> object:
@@ -48,8 +49,8 @@ def _value(scope: Scope, node: Node) -> object:
 
 def _is_plainly_sharded(scope: Scope, region: Region) -> bool:
     """A pointwise write to a whole DTensor does what its variant does, if all its operands are spread alike."""
-    tensors = [_value(scope, each) for write in region.writes for each in (write, *write.all_input_nodes)]
-    shardings = {_torch.sharding_of(each) for each in tensors if torch.is_tensor(each)}
+    tensors = [_value(scope, node) for write in region.writes for node in (write, *write.all_input_nodes)]
+    shardings = {_torch.sharding_of(tensor) for tensor in tensors if torch.is_tensor(tensor)}
     ops = [_torch.aten_op(write.target) for write in region.writes]
     pointwise = all(op is not None and torch.Tag.pointwise in op.tags for op in ops)
     return pointwise and len(region.nodes) == len(region.writes) + 1 and len(shardings) == 1 and None not in shardings

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -78,7 +78,9 @@ def check(aliases: AliasGraph, node: Node) -> None:
             "would get a copy. Keep the state of each pass in a tensor of its own.",
         )
     for tensor in held.read:
-        later = [aliases.scope.position[each] > aliases.scope.position[node] for each in _writes_to(aliases, [tensor])]
+        later = [
+            aliases.scope.position[write] > aliases.scope.position[node] for write in _writes_to(aliases, [tensor])
+        ]
         # An input that it is given as it stands has its last value by the time of the backward pass.
         is_callers = all(later) and is_input(aliases.locate(tensor).root) and not aliases.scope.is_subgraph
         if any(later) and not is_callers:
@@ -90,7 +92,7 @@ def check(aliases: AliasGraph, node: Node) -> None:
 
 
 def _writes_to(aliases: AliasGraph, tensors: Sequence[Node]) -> list[Node]:
-    return [each for component in aliases.components(tensors) for each in component if aliases.written(each)]
+    return [node for component in aliases.components(tensors) for node in component if aliases.written(node)]
 
 
 def inner_scope(aliases: AliasGraph, node: Node, body: GraphModule, *, backward: bool = False) -> Scope:
@@ -112,17 +114,22 @@ def inner_scope(aliases: AliasGraph, node: Node, body: GraphModule, *, backward:
             for slot, operand in operands
             if slot in own and isinstance(operand, Node)
         }
+    mode = subgraphs.mode_inside(node, scope.mode_at(node))
+    needs_grad = own if scope.grad_inputs and not backward else ()
+    return Scope(body, scope.fakes, mode, own | _sharing_storage(given), needs_grad, scope)
+
+
+def _sharing_storage(given: Mapping[Node, Placement]) -> dict[Node, Placement]:
+    """The placeholders that lie in one allocation with another. The first of them names it."""
     groups: dict[Hashable, dict[Node, Layout]] = collections.defaultdict(dict)
     for slot, (allocation, layout) in given.items():
         groups[allocation][slot] = layout
-    shared = {
+    return {
         slot: Placement(next(iter(group)), layout)
         for group in groups.values()
         if len(group) > 1
         for slot, layout in group.items()
     }
-    mode = subgraphs.mode_inside(node, scope.mode_at(node))
-    return Scope(body, scope.fakes, mode, own | shared, own if scope.grad_inputs and not backward else (), scope)
 
 
 def dirty_operands(aliases: AliasGraph, node: Node) -> dict[int, Node]:
@@ -144,14 +151,16 @@ def _summary(aliases: AliasGraph, node: Node, reference: Node) -> _Summary:
         written = under(target for write in found.writes + found.higher_order for target in inner.written(write))
         held = [_held_for_backward(inner, call) for call in found.higher_order]
         results = subgraphs.results_of(body)
-        tensors = {each: inner.locate(each) for each in leaves(results, Node) if isinstance(scope.info(each), Layout)}
+        tensors = {
+            result: inner.locate(result) for result in leaves(results, Node) if isinstance(scope.info(result), Layout)
+        }
         scope.nested_cache[key] = _Summary(
             body.graph.find_nodes(op="placeholder"),
-            {each: (place, place.placement(scope, scope.layout(each))) for each, place in tensors.items()},
+            {result: (place, place.placement(scope, scope.layout(result))) for result, place in tensors.items()},
             results,
             [source for source, placement in scope.inputs.items() if placement.allocation in written],
-            {each: inner.locate(each).allocation for each in (*scope.inputs, *tensors)},
-            (under(t for each in held for t in each.written), under(t for each in held for t in each.read)),
+            {tensor: inner.locate(tensor).allocation for tensor in (*scope.inputs, *tensors)},
+            (under(t for uses in held for t in uses.written), under(t for uses in held for t in uses.read)),
         )
     return scope.nested_cache[key]
 
@@ -186,37 +195,43 @@ def _held_for_backward(aliases: AliasGraph, node: Node) -> _Held:
     picks = [(user, pick[1]) for user in node.users if (pick := picked(aliases.scope, user))]
     for reference in flow.producers if flow.operands else ():
         summary = _summary(aliases, node, reference)
-        written, read = map(set, summary.held)
-        if flow.backward is not None:
-            backward = _summary(aliases, node, flow.backward)
-            saved = _saved(aliases, node, backward.slots)
-            written.update(saved[slot][0].allocation for slot in backward.written if slot in saved)
-            kept = leaves(_torch.kept_on_ctx(node, subgraphs.as_list(summary.results[1])), Node)
-            read.update(summary.places[each][0].allocation for each in kept if each in summary.places)
+        written, read = _allocations_held(aliases, node, summary)
         results = subgraphs.as_list(summary.results[0]) if flow.backward else summary.results
         lying = [(operand, summary.allocations.get(slot)) for slot, operand in zip(summary.slots, flow.operands)]
         lying += [
-            (user, summary.allocations.get(each)) for user, index in picks for each in leaves(results[index], Node)
+            (user, summary.allocations.get(result)) for user, index in picks for result in leaves(results[index], Node)
         ]
         held.written.extend(leaves([tensor for tensor, allocation in lying if allocation in written], Node))
         held.read.extend(leaves([tensor for tensor, allocation in lying if allocation in read], Node))
     return held
 
 
+def _allocations_held(aliases: AliasGraph, node: Node, forward: _Summary) -> tuple[set[Hashable], set[Hashable]]:
+    """The allocations of a forward subgraph that a backward pass writes, and those that it reads from `ctx`."""
+    written, read = map(set, forward.held)
+    if (reference := subgraphs.flow_of(node).backward) is not None:
+        backward = _summary(aliases, node, reference)
+        saved = _saved(aliases, node, backward.slots)
+        written.update(saved[slot][0].allocation for slot in backward.written if slot in saved)
+        kept = leaves(_torch.kept_on_ctx(node, subgraphs.as_list(forward.results[1])), Node)
+        read.update(forward.places[tensor][0].allocation for tensor in kept if tensor in forward.places)
+    return written, read
+
+
 def _holds_backward(node: Node, seen: dict[Hashable, bool]) -> bool:
     key = _holds_backward, node
     if key not in seen:
         flow = subgraphs.flow_of(node)
-        inner = (each for body in flow.bodies for each in subgraphs.higher_order_nodes(subgraphs.body_of(body)))
-        seen[key] = flow.backward is not None or any(_holds_backward(each, seen) for each in inner)
+        inner = (call for body in flow.bodies for call in subgraphs.higher_order_nodes(subgraphs.body_of(body)))
+        seen[key] = flow.backward is not None or any(_holds_backward(call, seen) for call in inner)
     return seen[key]
 
 
 def _check_loop(aliases: AliasGraph, node: Node, flow: Flow) -> None:
     allocations = {
-        index: aliases.allocations(each)
-        for index, each in enumerate(flow.operands)
-        if isinstance(each, Node) and isinstance(aliases.scope.info(each), Layout)
+        index: aliases.allocations(operand)
+        for index, operand in enumerate(flow.operands)
+        if isinstance(operand, Node) and isinstance(aliases.scope.info(operand), Layout)
     }
     for index in written_positions(aliases, node):
         for other in allocations.keys() - {index}:
@@ -227,8 +242,8 @@ def _check_loop(aliases: AliasGraph, node: Node, flow: Flow) -> None:
 def _check_kernel(aliases: AliasGraph, node: Node, written: list[Node]) -> None:
     """The functional form gives the kernel a copy of each tensor that it writes."""
     scope = aliases.scope
-    tensors = [each for each in subgraphs.tensor_arguments(node) if isinstance(scope.info(each), Layout)]
-    places = [(each, aliases.locate(each).placement(scope, scope.layout(each))) for each in tensors]
+    tensors = [argument for argument in subgraphs.tensor_arguments(node) if isinstance(scope.info(argument), Layout)]
+    places = [(tensor, aliases.locate(tensor).placement(scope, scope.layout(tensor))) for tensor in tensors]
     for (target, place), (_, other) in itertools.permutations(places, 2):
         if (
             target in written
@@ -241,14 +256,16 @@ def _check_kernel(aliases: AliasGraph, node: Node, written: list[Node]) -> None:
 
 def _links(aliases: AliasGraph, node: Node) -> Link | list[Link | None] | None:
     scope, flow, rule = aliases.scope, subgraphs.flow_of(node), subgraphs.rule_of(node)
-    tensors = tuple(each for each in subgraphs.tensor_arguments(node) if leaves(scope.info(each), Layout))
+    tensors = tuple(argument for argument in subgraphs.tensor_arguments(node) if leaves(scope.info(argument), Layout))
     links: list[Link | None]
     if rule.returns is not None and (returned := rule.returns(node)) is not None:
-        links = [View(each, same_object=True) if each in tensors else None for each in returned]
+        links = [View(operand, same_object=True) if operand in tensors else None for operand in returned]
     elif rule.returns is not None or flow.runs is Runs.UNKNOWN:
         return Unknown(tensors, "it may return one of its arguments")
     else:
-        per_body = (_result_links(node, flow, _summary(aliases, node, each), tensors) for each in flow.producers)
+        per_body = (
+            _result_links(node, flow, _summary(aliases, node, reference), tensors) for reference in flow.producers
+        )
         links = [_merged(node, flow, index, options, tensors) for index, options in enumerate(zip(*per_body))]
     return links if isinstance(scope.info(node), list | tuple) else next(iter(links), None)
 
@@ -273,7 +290,7 @@ def _result_links(node: Node, flow: Flow, summary: _Summary, tensors: tuple[Node
     counts = collections.Counter(summary.places[n][0].allocation for n in leaves(results, Node) if n in summary.places)
 
     def link(result: Argument) -> Link | None:
-        if not any(each in summary.places for each in leaves(result, Node)):
+        if not any(leaf in summary.places for leaf in leaves(result, Node)):
             return None
         if not isinstance(result, Node):
             return Unknown(tensors, "its subgraph returns nested lists")

@@ -30,7 +30,7 @@ def choices_in(scope: Scope) -> Set[Node]:
     if choices_in not in scope.cache:
         samples = {id(node.target): node for node in scope.position if node.op.startswith("call")}
         kinds = Trait.VIEW_OR_COPY, Trait.SETS_MEMORY_FORMAT
-        targets = {key for key, node in samples.items() if any(traits.has(node, each) for each in kinds)}
+        targets = {key for key, node in samples.items() if any(traits.has(node, kind) for kind in kinds)}
         scope.cache[choices_in] = (
             {n for n in scope.position if id(n.target) in targets and chooses(n)} if targets else set()
         )
@@ -40,7 +40,7 @@ def choices_in(scope: Scope) -> Set[Node]:
 def last_read(scope: Scope, nodes: Iterable[Node]) -> float:
     """The position of the last use of any of these. The caller reads an input after all else."""
     return max(
-        (math.inf if is_input(each) else scope.position[user] for each in nodes for user in each.users), default=0
+        (math.inf if is_input(node) else scope.position[user] for node in nodes for user in node.users), default=0
     )
 
 
@@ -52,7 +52,7 @@ def choice_shows(scope: Scope, node: Node) -> bool:
     below &= whole
 
     def first_write(side: Set[Node]) -> float:
-        users = (user for each in side for user in each.users if each in aliases.written(user))
+        users = (user for tensor in side for user in tensor.users if tensor in aliases.written(user))
         return min((position[user] for user in users if position[user] > position[node]), default=math.inf)
 
     return first_write(below) < last_read(scope, whole - below) or first_write(whole - below) < last_read(scope, below)
@@ -79,11 +79,15 @@ def obstacles_to_a_view(scope: Scope, node: Node) -> Sequence[Obstacle] | None:
     formats = traits.has(node, Trait.SETS_MEMORY_FORMAT)
     key = obstacles_to_a_view, source, result, formats
     if key not in scope.cache:
-        found = _misfits(source, result) if formats else _breaks(source, result)
-        possible = (each for each in found if not any(same(n, 0) for n in each))
-        left = [[n for n in each if not known(n != 0)] for each in possible]
-        scope.cache[key] = left if all(left) else None
+        scope.cache[key] = _undecided(_misfits(source, result) if formats else _breaks(source, result))
     return scope.cache[key]
+
+
+def _undecided(obstacles: Iterable[Obstacle]) -> list[Obstacle] | None:
+    """What is left of the obstacles once all is proved that can be. None if one of them always stands."""
+    possible = (obstacle for obstacle in obstacles if not any(same(n, 0) for n in obstacle))
+    left: list[Obstacle] = [[n for n in obstacle if not known(n != 0)] for obstacle in possible]
+    return left if all(left) else None
 
 
 def strided_at_size_one(scope: Scope) -> Mapping[Node, Sequence[Obstacle]]:
@@ -105,14 +109,16 @@ def _may_be_strided(source: Layout, obstacles: Sequence[Obstacle]) -> bool:
         for chosen in itertools.combinations(dynamic, count):
             at_one = functools.partial(example, ones=set().union(*chosen))
             shrunk = source.at(list(map(at_one, source.size)), list(map(at_one, source.stride)), 0)
-            if not shrunk.is_contiguous and all(0 in map(at_one, each) for each in obstacles):
+            if not shrunk.is_contiguous and all(0 in map(at_one, obstacle) for obstacle in obstacles):
                 return True
     return False
 
 
 def _insists(node: Node) -> bool:
     """Whether it is `to` with `copy=True`, the second of its two switches."""
-    return bool(node.kwargs.get("copy")) or [each for each in node.args if isinstance(each, bool)][1:] == [True]
+    return bool(node.kwargs.get("copy")) or [argument for argument in node.args if isinstance(argument, bool)][1:] == [
+        True
+    ]
 
 
 def _misfits(source: Layout, wanted: Layout) -> Iterator[Obstacle]:

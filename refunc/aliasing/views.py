@@ -50,4 +50,4 @@ class ViewTree(Generic[_Self, _Layout]):
 
     def steps(self) -> tuple[Step, ...]:
         """From the top down, without those that only cut off gradients."""
-        return tuple(each.step for each in reversed(self.path()) if each.step and type(each.step) is not Detach)
+        return tuple(view.step for view in reversed(self.path()) if view.step and type(view.step) is not Detach)

@@ -1,4 +1,4 @@
-"""Replacing the ops in a table by their entries, in a graph that is already functional."""
+"""Replacing the ops in a table by their decompositions, in a graph that is already functional."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from refunc import _torch
-from refunc.aliasing import links, scan, size_one, stride_readers
+from refunc.aliasing import links, scan, size_one, strides
 from refunc.aliasing.regions import aliases_of, inner_scopes
 from refunc.decompose.builder import Builder
 from refunc.decompose.fragments import Fragment
@@ -27,7 +27,7 @@ from refunc.ops.traits import Trait
 
 
 def decompose(builder: Builder, scope: Scope, *, loose_outputs: bool = False) -> bool:
-    """With `loose_outputs`, the graph's outputs may take whatever strides the entries give."""
+    """With `loose_outputs`, the graph's outputs may take whatever strides the decompositions give."""
     if not builder.policy.decomposes:
         return False
     inside = [decompose(builder, inner) for inner in inner_scopes(scope)]
@@ -37,7 +37,7 @@ def decompose(builder: Builder, scope: Scope, *, loose_outputs: bool = False) ->
 
 def _decomposed(builder: Builder, sweep: Substitution, node: Node, loose_outputs: bool) -> Replacement | None:
     op, scope = operator_of(node.target), sweep.scope
-    if op is None or not builder.entries(op) or not builder.applies_to(node):
+    if op is None or not builder.decomps(op) or not builder.applies_to(node):
         return None
     if isinstance(op, _torch.OpOverload) and effects.call_writes(op, node.args, node.kwargs):
         return None
@@ -48,7 +48,7 @@ def _decomposed(builder: Builder, sweep: Substitution, node: Node, loose_outputs
         fragment = builder.for_node(scope, node, op, call)
         if fragment is not None and _layout_matters(scope, node, fragment.result, loose_outputs):
             fragment = builder.for_node(scope, node, op, call, like=scope.info(node))
-    written = written_in_place(scope) if builder.policy.keep and not builder.is_nested else ()
+    written = _written_in_place(scope) if builder.policy.keep and not builder.is_nested else ()
     if fragment is None or _would_miss_writes(scope, node, op, fragment, written):
         return None
     _rule_out_size_one(scope, node, fragment)
@@ -66,40 +66,40 @@ def _would_miss_writes(
 def _with_storage_of_its_own(
     sweep: Substitution, node: Node, op: Operator, result: Argument, inputs: Arguments, written: Collection[Hashable]
 ) -> Replacement | None:
-    """The op gave a new tensor, so neither an output nor a later write may reach the entry's argument through it."""
-    scope, owners = sweep.scope, {each.owner for each in leaves(inputs, Value)}
-    borrowed = [each for each in leaves(result, Value) if each.owner in owners and isinstance(each.info, Layout)]
+    """The op gave a new tensor, so neither an output nor a later write may reach an argument through it."""
+    scope, owners = sweep.scope, {value.owner for value in leaves(inputs, Value)}
+    borrowed = [value for value in leaves(result, Value) if value.owner in owners and isinstance(value.info, Layout)]
     if not borrowed or _is_view(scope, node, op):
         return Replacement(result)
     if not (aliases_of(scope).escapes(node) or _any_in(scope, node.all_input_nodes, written)):
         return Replacement(result)
     if op is torch.ops.aten.clone.default:
         return None
-    copies = {each: emit.copy(sweep.draft, each, each.layout.dense) for each in borrowed}
-    return Replacement(mapped(lambda each: copies.get(each, each) if type(each) is Value else each, result))
+    copies = {value: emit.copy(sweep.draft, value, value.layout.dense, emit.APART) for value in borrowed}
+    return Replacement(mapped(lambda leaf: copies.get(leaf, leaf) if type(leaf) is Value else leaf, result))
 
 
 def _rule_out_size_one(scope: Scope, node: Node, fragment: Fragment) -> None:
     """A fragment that spells out the traced shape of an argument does not hold where that has another."""
     sizes = size_one.deciding_arguments(scope, node) if node.users else ()
-    if sizes and any(traits.has(each, Trait.SPELLS_SHAPE) for each in fragment.scope.graph.nodes):
+    if sizes and any(traits.has(call, Trait.SPELLS_SHAPE) for call in fragment.scope.graph.nodes):
         scope.fakes.assumed.extend(sympy.Ne(n.node.expr, 1) for n in sizes)
 
 
 def _layout_matters(scope: Scope, node: Node, result: Info, loose_outputs: bool) -> bool:
-    """Whether some user can tell the entry's layout from the op's."""
+    """Whether some user can tell the decomposition's layout from the op's."""
     if isinstance(result, list | tuple):
         picks = {user: pick[1] for user in node.users if (pick := links.picked(scope, user))}
         if len(picks) < len(node.users):
             return True
-        return any(_layout_matters(scope, each, result[index], loose_outputs) for each, index in picks.items())
+        return any(_layout_matters(scope, pick, result[index], loose_outputs) for pick, index in picks.items())
     expected = scope.info(node)
     if not node.users or not isinstance(expected, Layout) or not isinstance(result, Layout):
         return False
     if result.same_strides(expected):
-        return not same(result.offset, expected.offset) and stride_readers.has_storage_reader(scope, node)
+        return not same(result.offset, expected.offset) and strides.has_storage_reader(scope, node)
     users = (user for user in node.users if not (loose_outputs and user.op == "output"))
-    return not all(stride_readers.tolerates(scope, user, {node: result}) for user in users)
+    return not all(strides.tolerates(scope, user, {node: result}) for user in users)
 
 
 def _is_view(scope: Scope, node: Node, op: Operator) -> bool:
@@ -107,13 +107,15 @@ def _is_view(scope: Scope, node: Node, op: Operator) -> bool:
     return declared or bool(aliases_of(scope).sources(node))
 
 
-def written_in_place(scope: Scope) -> set[Hashable]:
+def _written_in_place(scope: Scope) -> set[Hashable]:
     """The allocations that the graph still writes to."""
-    if written_in_place not in scope.cache:
+    if _written_in_place not in scope.cache:
         found, aliases = scan.suspects(scope.module), aliases_of(scope)
         targets = (target for node in (*found.writes, *found.higher_order) for target in aliases.written(node))
-        scope.cache[written_in_place] = {each for target in targets for each in aliases.allocations(target)}
-    return scope.cache[written_in_place]
+        scope.cache[_written_in_place] = {
+            allocation for target in targets for allocation in aliases.allocations(target)
+        }
+    return scope.cache[_written_in_place]
 
 
 def _any_in(scope: Scope, nodes: Sequence[Node], allocations: Collection[Hashable]) -> bool:
@@ -124,7 +126,7 @@ def _any_in(scope: Scope, nodes: Sequence[Node], allocations: Collection[Hashabl
 def _shows_written_input(scope: Scope, node: Node) -> bool:
     """Whether the node is a view that escapes, of an input that the graph ends by copying into."""
     if _shows_written_input not in scope.cache:
-        written = (each.all_input_nodes[0] for each in scan.write_backs(scope.module))
-        scope.cache[_shows_written_input] = {aliases_of(scope).locate(each).allocation for each in written}
+        written = (copy.all_input_nodes[0] for copy in scan.write_backs(scope.module))
+        scope.cache[_shows_written_input] = {aliases_of(scope).locate(target).allocation for target in written}
     targets, aliases = scope.cache[_shows_written_input], aliases_of(scope)
     return bool(targets) and _any_in(scope, aliases.sources(node), targets) and aliases.escapes(node)

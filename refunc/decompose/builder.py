@@ -16,11 +16,12 @@ from refunc._torch import OpOverload
 from refunc.calls import tally
 from refunc.decompose import table
 from refunc.decompose.cache import FragmentCache
-from refunc.decompose.fragments import DECOMPOSED_FROM, EntryWrite, Fragment, Origin
+from refunc.decompose.defaults import QUERIES
+from refunc.decompose.fragments import DECOMPOSED_FROM, DecompositionWrite, Fragment, Origin
 from refunc.decompose.guards import draft_assertions, no_narrowing
 from refunc.decompose.policy import Composites, Guards, Policy
 from refunc.decompose.request import Request
-from refunc.decompose.table import Entry, Operator
+from refunc.decompose.table import Decomposition, Operator
 from refunc.errors import (
     DecompositionError,
     FakeRunError,
@@ -45,7 +46,7 @@ class Finish(enum.Enum):
     """How far a recording is taken before it stands for a call."""
 
     EXPANDED = enum.auto()  # Its writes stay, each as one plain op.
-    FUNCTIONAL = enum.auto()  # And decomposed. Its results take whatever strides the entries give.
+    FUNCTIONAL = enum.auto()  # And decomposed. Its results take whatever strides the decompositions give.
     LAID_OUT = enum.auto()  # The same, but its results keep their strides.
 
 
@@ -58,15 +59,16 @@ class Builder:
         self.look_inside = policy.composites is Composites.SEARCHED
         self._cache = FragmentCache(searching=policy.legal is not None)
         self._router = policy.router and policy.router(policy, lambda: self.is_nested)
-        self._entries: dict[Operator, Sequence[Entry]] = {}
-        self.brought: dict[Graph, dict[Node, Sequence[EntryWrite]]] = {}  # The writes in the entry for each node.
+        self._decomps: dict[Operator, Sequence[Decomposition]] = {}
+        self.brought: dict[Graph, dict[Node, Sequence[DecompositionWrite]]] = {}  # The writes for each node.
 
-    def entries(self, op: Operator) -> Sequence[Entry]:
-        """The ways to decompose an op, best first."""
-        if op not in self._entries:
+    def decomps(self, op: Operator) -> Sequence[Decomposition]:
+        """The decompositions of an op, best first."""
+        if op not in self._decomps:
             more = self.policy.fallback(op) if self.policy.fallback and isinstance(op, OpOverload) else ()
-            self._entries[op] = [self.table[op], *more] if op in self.table else more
-        return self._entries[op]
+            is_listed = op in self.table and (op not in QUERIES or self._is_callers(op, self.table[op]))
+            self._decomps[op] = [self.table[op], *more] if is_listed else more
+        return self._decomps[op]
 
     def applies_to(self, node: Node) -> bool:
         if self.policy.legal is not None and self.policy.legal(node):
@@ -82,7 +84,7 @@ class Builder:
         return not self.is_nested and self.policy.keep is not None and self.policy.keep(node)
 
     def for_node(self, scope: Scope, node: Node, op: Operator, call: Call, like: Info = None) -> Fragment | None:
-        """The entry for a node's op, checked on those results that the graph uses."""
+        """The decomposition for a node's op, checked on those results that the graph uses."""
         return self._noted(node, self.for_call(scope.fakes, Request.at(scope, node, op, call), like))
 
     def _noted(self, node: Node, fragment: Fragment | None) -> Fragment | None:
@@ -92,15 +94,15 @@ class Builder:
         return fragment
 
     def for_call(self, fakes: Fakes, request: Request, like: Info = None) -> Fragment | None:
-        """The entry for a call, with the strides of `like` if given. None keeps the op.
+        """The decomposition for a call, with the strides of `like` if given. None keeps the op.
 
-        For an op that writes nothing the fragment is functional. Otherwise it holds the entry's writes.
+        For an op that writes nothing the fragment is functional. Otherwise it holds the decomposition's writes.
         """
         op, signature, fallback = request.op, (request.key, key_of(like)), None
         routed = self._router is not None and isinstance(op, OpOverload) and not _writes(request)
-        for entry in self._router.entries(fakes, request) if self._router and routed else self.entries(op):
+        for decomp in self._router.decomps(fakes, request) if self._router and routed else self.decomps(op):
             fragment = self._cache.get(
-                op, signature, id(entry), functools.partial(self.build, fakes, request, entry, like)
+                op, signature, id(decomp), functools.partial(self.build, fakes, request, decomp, like)
             )
             if fragment is not None and (self.policy.legal is None or fragment.holds_only(self._may_stay)):
                 return fragment
@@ -119,7 +121,7 @@ class Builder:
             return _torch.run_composite(op, args, kwargs, symbolic=is_symbolic(call))
 
         def keep(inner: OpOverload) -> bool:
-            return stays_high_level or bool(self.entries(inner))
+            return stays_high_level or bool(self.decomps(inner))
 
         def build() -> Fragment:
             try:
@@ -132,47 +134,53 @@ class Builder:
 
         return self._noted(node, self._cache.get(record.callee(scope, node), (mode, key_of(call)), None, build))
 
-    def build(self, fakes: Fakes, request: Request, entry: Entry, like: Info = None) -> Fragment | None:
-        """One entry's fragment, whether or not it is legal. Nothing is cached."""
+    def build(self, fakes: Fakes, request: Request, decomp: Decomposition, like: Info = None) -> Fragment | None:
+        """One decomposition's fragment, whether or not it is legal. Nothing is cached."""
         op, writes = request.op, _writes(request)
         try:
-            with _torch.entry_setting(exporting=self.policy.guards is not Guards.TRACER):  # A tracer has its own.
-                recording = self._recorded(fakes, op, entry, request.call, request.mode, writes)
+            with _torch.decomposition_context(exporting=self.policy.guards is not Guards.TRACER):  # Tracers set it.
+                recording = self._recorded(fakes, op, decomp, request.call, request.mode, writes)
             if recording.result is NotImplemented:
                 return None
-            if self.policy.legal is not None:
-                recording = dataclasses.replace(recording, result=_only_used(recording.result, request.used))
-            fragment = Fragment.of(recording, like, _origin(op, entry))
-            for value, chain in recording.chains.items():
-                if value.node is not None:
-                    value.node.meta[DECOMPOSED_FROM] = tuple(_origin(each, self.entries(each)[0]) for each in chain)
-            finish = Finish.EXPANDED if writes else Finish.FUNCTIONAL if like is None else Finish.LAID_OUT
-            self._finish(fragment.scope, finish)
-            if self._router is not None and not writes and len(self._cache.active) == 1:
-                self._router.tidy(fragment.scope.renewed())
+            fragment = self._finished(recording, request, decomp, like)
         except (DecompositionError, TorchVersionError):
             raise
         except (Unsupported, RefuncError) as reason:
-            return self._failed(op, entry, str(reason))
+            return self._failed(op, decomp, str(reason))
         except FakeRunError as error:
-            return self._failed(op, entry, f"It raised {error}", error.__cause__)
-        own = [EntryWrite(table.name_of(op, entry), *each) for each in recording.written_at]
+            return self._failed(op, decomp, f"It raised {error}", error.__cause__)
+        own = [DecompositionWrite(table.name_of(op, decomp), *write) for write in recording.written_at]
         fragment = fragment.finished([*own, *self._brought_into(fragment)])
         fault = table.misfit(fragment, request.result, request.used)
-        return self._failed(op, entry, fault) if fault else fragment
+        return self._failed(op, decomp, fault) if fault else fragment
 
-    def _recorded(self, fakes: Fakes, op: Operator, entry: Entry, call: Call, mode: Mode, writes: bool) -> Recording:
-        function = table.as_write(op, entry) if writes and isinstance(op, OpOverload) else entry
-        if mode.casts(op):  # The entry sees what the kernel would: the op's own casts come first.
+    def _finished(self, recording: Recording, request: Request, decomp: Decomposition, like: Info) -> Fragment:
+        if self.policy.legal is not None:
+            recording = dataclasses.replace(recording, result=_only_used(recording.result, request.used))
+        fragment, writes = Fragment.of(recording, like, _origin(request.op, decomp)), _writes(request)
+        for value, chain in recording.chains.items():
+            if value.node is not None:
+                value.node.meta[DECOMPOSED_FROM] = tuple(_origin(outer, self.decomps(outer)[0]) for outer in chain)
+        finish = Finish.EXPANDED if writes else Finish.FUNCTIONAL if like is None else Finish.LAID_OUT
+        self._finish(fragment.scope, finish)
+        if self._router is not None and not writes and len(self._cache.active) == 1:
+            self._router.tidy(fragment.scope.renewed())
+        return fragment
+
+    def _recorded(
+        self, fakes: Fakes, op: Operator, decomp: Decomposition, call: Call, mode: Mode, writes: bool
+    ) -> Recording:
+        function = table.as_write(op, decomp) if writes and isinstance(op, OpOverload) else decomp
+        if mode.casts(op):  # The decomposition sees what the kernel would: the op's own casts come first.
             function = op
-        for body in leaves(call.args, GraphModule):  # The entry may call it, and it has been edited.
+        for body in leaves(call.args, GraphModule):  # The decomposition may call it, and it has been edited.
             recompile_all(body)
         run = functools.partial(record.record, fakes, args=call.args, kwargs=call.kwargs, keep=self._keeps, mode=mode)
-        callers = self._is_callers(op, entry)
+        callers = self._is_callers(op, decomp)
         if not (callers or writes or mode.autocast or self.policy.legal):
-            with contextlib.suppress(FakeRunError):  # One by one, below, the entry that fails can be left out.
-                recording = run(function, through=functools.partial(self._trusted_entry, op))
-                if not recording.writes:  # An inner entry may have returned its argument, which a write would reach.
+            with contextlib.suppress(FakeRunError):  # One by one, below, the decomposition that fails can be left out.
+                recording = run(function, through=functools.partial(self._trusted_decomp, op))
+                if not recording.writes:  # An inner one may have returned its argument, which a write would reach.
                     return recording
         promised = set(_torch.runtime_checks(fakes.shape_env))
         with no_narrowing(fakes.shape_env if callers and self.policy.guards is Guards.OWN else None):
@@ -181,50 +189,58 @@ class Builder:
             if not writes and any(map(may_overlap_itself, recording.written_inputs())):
                 recording = run(table.on_dense_arguments(function))
         if callers and self.policy.guards is not Guards.TRACER:
-            checks = [each for each in _torch.runtime_checks(fakes.shape_env) if each not in promised]
-            known = recording.known_symbols  # The others are inside a subgraph, which checks them itself.
-            draft_assertions(recording.draft, [each for each in checks if each.free_symbols <= known])
+            _assert_new_checks(recording, promised)
         return recording
 
-    def _failed(self, op: Operator, entry: Entry, reason: str, cause: BaseException | None = None) -> Fragment | None:
-        """Where one of torch's own entries fails, as on a size that depends on the data, the op may stay."""
-        error = table.failure(op, entry, reason)
+    def _failed(
+        self, op: Operator, decomp: Decomposition, reason: str, cause: BaseException | None = None
+    ) -> Fragment | None:
+        """Where one of torch's own decompositions fails, as on a size that depends on the data, the op may stay."""
+        error = table.failure(op, decomp, reason)
         is_core = isinstance(op, OpOverload) and torch.Tag.core in op.tags
-        if self._is_callers(op, entry) or not (is_core or self.policy.fallback):
+        if self._is_callers(op, decomp) or not (is_core or self.policy.fallback):
             raise error from cause
         if not is_core and self.policy.legal is None:
             warn(f"{op} was kept, since {error}")
         return None
 
-    def _brought_into(self, fragment: Fragment) -> list[EntryWrite]:
+    def _brought_into(self, fragment: Fragment) -> list[DecompositionWrite]:
         return [write for writes in self.brought.pop(fragment.scope.graph, {}).values() for write in writes]
 
-    def _trusted_entry(self, outer: Operator, op: OpOverload) -> Entry | None:
-        """One of torch's entries runs inside another, as under its tracer, which saves a fragment for each."""
-        entries = self.entries(op)
-        return None if not entries or op is outer or self._is_callers(op, entries[0]) else entries[0]
+    def _trusted_decomp(self, outer: Operator, op: OpOverload) -> Decomposition | None:
+        """One of torch's decompositions runs inside another, as under its tracer, which saves a fragment for each."""
+        decomps = self.decomps(op)
+        return None if not decomps or op is outer or self._is_callers(op, decomps[0]) else decomps[0]
 
     def _may_stay(self, node: Node) -> bool:
         assert self.policy.legal is not None
         return self.policy.legal(node) or _torch.aten_op(node.target) in self.policy.tolerated
 
     def _is_worth_naming(self, node: Node) -> bool:
-        """Where no way succeeds, the ATen op tells a backend more than the prim that it leads to."""
+        """Where no lowering succeeds, the ATen op tells a backend more than the prim that it leads to."""
         return not _is_prim(_torch.aten_op(node.target)) or not self.applies_to(node)
 
-    def _is_callers(self, op: Operator, entry: Entry) -> bool:
-        return self.table.get(op) is entry and not table.is_stock(op, entry)
+    def _is_callers(self, op: Operator, decomp: Decomposition) -> bool:
+        return self.table.get(op) is decomp and not table.is_stock(op, decomp)
 
     def _keeps(self, composite: OpOverload) -> bool:
-        return self.keep_composites or bool(self.entries(composite))
+        return self.keep_composites or bool(self.decomps(composite))
+
+
+def _assert_new_checks(recording: Recording, promised: Container[object]) -> None:
+    """Those on symbols that the recording does not know are inside a subgraph, which checks them itself."""
+    known, checks = recording.known_symbols, _torch.runtime_checks(recording.draft.fakes.shape_env)
+    draft_assertions(
+        recording.draft, [check for check in checks if check not in promised and check.free_symbols <= known]
+    )
 
 
 def _is_prim(op: object) -> bool:
     return isinstance(op, OpOverload) and op.namespace == "prims"
 
 
-def _origin(op: Operator, entry: Entry) -> Origin:
-    return Origin(str(op), table.name_of(op, entry))
+def _origin(op: Operator, decomp: Decomposition) -> Origin:
+    return Origin(str(op), table.name_of(op, decomp))
 
 
 def _writes(request: Request) -> bool:
@@ -235,4 +251,4 @@ def _only_used(results: Argument, used: Container[object] | None) -> Argument:
     """What only an unread result needs does not have to be legal."""
     if used is None or not isinstance(results, list | tuple):
         return results
-    return tuple(each if index in used else None for index, each in enumerate(results))
+    return tuple(result if index in used else None for index, result in enumerate(results))

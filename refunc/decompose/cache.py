@@ -21,10 +21,10 @@ class FragmentCache:
         self._cycle: int | None = None  # The least depth of a call that was met again.
 
     def get(
-        self, op: Hashable, signature: Hashable, way: int | None, build: Callable[[], Fragment | None]
+        self, op: Hashable, signature: Hashable, choice: int | None, build: Callable[[], Fragment | None]
     ) -> Fragment | None:
-        """What `build` gives, or None if building it needs this very call again. `way` tells the op's entries apart."""
-        key = op, signature, way
+        """What `build` gives, or None if building it needs this very call again. `choice` names the decomposition."""
+        key = op, signature, choice
         with contextlib.suppress(KeyError):
             return self._built[key]
         earlier = self._cycle
@@ -56,8 +56,8 @@ class FragmentCache:
             return self.active.index(key)
         if len(self.active) < _DEEPEST:
             return None
-        ops = [each for each, _ in self.active]  # It never repeats a call, but it never ends either.
-        return next((depth for depth, each in enumerate(ops) if ops.count(each) > 1), 0)
+        ops = [op for op, _ in self.active]  # It never repeats a call, but it never ends either.
+        return next((depth for depth, op in enumerate(ops) if ops.count(op) > 1), 0)
 
 
 def _least(*depths: int | None) -> int | None:

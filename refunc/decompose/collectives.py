@@ -105,7 +105,7 @@ def _form_of(*names: str) -> Callable[[Rule], Rule]:
 def _all_reduce(call: _Call) -> Iterable[Value]:
     if "sparse_indices" in call.named:  # Not coalesced: it would add up the tensors of its list too.
         _require_alike(call.tensors(0), len(call.tensors(0)) == 1)
-    return [call.run(functional.all_reduce.default, each, call.reduction) for each in call.tensors(0)]
+    return [call.run(functional.all_reduce.default, tensor, call.reduction) for tensor in call.tensors(0)]
 
 
 @_form_of("c10d::broadcast_", "_c10d_functional::broadcast_")
@@ -160,11 +160,11 @@ def _all_to_all(call: _Call) -> Iterable[Value]:
 
 
 def _require_alike(tensors: Sequence[Value], one_for_each_rank: bool) -> None:
-    if not one_for_each_rank or not all(same_shape(each.layout.size, tensors[0].layout.size) for each in tensors):
+    if not one_for_each_rank or not all(same_shape(tensor.layout.size, tensors[0].layout.size) for tensor in tensors):
         raise Unsupported(f"A functional collective takes one tensor from each rank, all of one shape. {_REMEDY}")
 
 
-def respell(scope: Scope, keep: Selector | None) -> bool:
+def functionalize(scope: Scope, keep: Selector | None) -> bool:
     """Edit the collectives that write. Returns whether there were any."""
     ops = ((node, _torch.aten_op(node.target)) for node in scan.suspects(scope.module).writes)
     found = {node: op for node, op in ops if op and effects.is_collective(op) and not (keep and keep(node))}
@@ -175,14 +175,14 @@ def respell(scope: Scope, keep: Selector | None) -> bool:
     for node, op in found.items():
         draft.at(node)
         with blaming(node):
-            stand_ins |= _respelled(draft, node, op, stand_ins)
+            stand_ins |= _functional_form(draft, node, op, stand_ins)
     for user in {user for node in stand_ins for user in node.users} - draft.replaced.keys():
-        draft.rewire(user, *_torch.map_nodes((user.args, user.kwargs), lambda each: stand_ins.get(each, each)))
+        draft.rewire(user, *_torch.map_nodes((user.args, user.kwargs), lambda operand: stand_ins.get(operand, operand)))
     commit(draft)
     return True
 
 
-def _respelled(draft: Draft, node: Node, op: OpOverload, stand_ins: dict[Node, Value]) -> dict[Node, Value]:
+def _functional_form(draft: Draft, node: Node, op: OpOverload, stand_ins: dict[Node, Value]) -> dict[Node, Value]:
     """Returns the tensor that stands for each result."""
     rule = _RULES.get(_torch.schema(op).name)
     if rule is None:
@@ -199,7 +199,9 @@ def _respelled(draft: Draft, node: Node, op: OpOverload, stand_ins: dict[Node, V
     except FakeRunError as error:
         raise Unsupported(f"Its functional form fails on fake tensors ({error}). {_REMEDY}") from error
     draft.spare.update(
-        each for each in node.all_input_nodes if each.op == "get_attr" and not draft.existing(each).is_tensor
+        operand
+        for operand in node.all_input_nodes
+        if operand.op == "get_attr" and not draft.existing(operand).is_tensor
     )
     # `c10d` returns what it wrote, if anything, and then a handle.
     returns = len(effects.signature(op).returns)

@@ -1,4 +1,4 @@
-"""The entries that stand in where the caller gives none. Each is looked up when its op is met."""
+"""The decompositions that stand in where the caller gives none. Each is looked up when its op is met."""
 
 from __future__ import annotations
 
@@ -10,48 +10,48 @@ from torch import Tensor
 
 from refunc import _torch
 from refunc._torch import OpOverload
-from refunc.decompose.table import Entry
+from refunc.decompose.table import Decomposition
 from refunc.ir.emit import inverse_order
 from refunc.ir.layout import layout_of
 from refunc.ir.sizes import Int, same
 from refunc.ops import effects
+from refunc.simplify.prune import MEASURES
 
 aten = torch.ops.aten
 
+# torch decomposes them to the example's strides, which a check of those would then not check, or to themselves.
+QUERIES = (*MEASURES, aten.sym_size.int)
 
-# Decomposed, they would give the example's number, and a check of the real one would check nothing.
-MEASURES = (aten.sym_stride.int, aten.sym_storage_offset.default)
 
-
-def like_torch(op: OpOverload, *, whole_table: bool, triton_ops: bool) -> list[Entry]:
+def like_torch(op: OpOverload, *, whole_table: bool, triton_ops: bool) -> list[Decomposition]:
     """What `run_decompositions` does with an op that the caller's table lacks.
 
-    It always decomposes the composite ops that may alias or write. With `whole_table` it applies its default table.
+    It alknown decomposes the composite ops that may alias or write. With `whole_table` it applies its default table.
     """
     if op in (aten.lift_fresh_copy.default, aten._embedding_bag_forward_only.default) or (
         whole_table and op is aten.fill.Tensor
     ):
         return [_OWN[op]]
-    if op in MEASURES or op is aten.sym_size.int:  # The last would only lead back to itself.
+    if op in QUERIES:
         return []
-    entry = _torch.triton_body(op) if triton_ops and _torch.is_triton_op(op) else None
-    if entry is None and not effects.signature(op).written:  # Writes are removed before torch's entries apply.
+    decomp = _torch.triton_body(op) if triton_ops and _torch.is_triton_op(op) else None
+    if decomp is None and not effects.signature(op).written:  # Writes are removed before torch's decompositions apply.
         if _torch.can_decompose(op) and not _torch.is_preservable(op):
-            entry = _torch.composite_entry(op)
+            decomp = _torch.composite_decomp(op)
         elif whole_table:
-            entry = _torch.default_entry(op)
-    return [] if entry is None else [entry]
+            decomp = _torch.default_decomp(op)
+    return [] if decomp is None else [decomp]
 
 
 @functools.cache
-def every_way(op: OpOverload) -> list[Entry]:
+def all_known(op: OpOverload) -> list[Decomposition]:
     """All that is known of how to lower an op, best first."""
     if effects.signature(op).written:
         return []
     # No tracer calls what is registered for a composite op, and some, such as `nll_loss`, take other arguments.
-    registered = None if _torch.is_composite(op) else _torch.registered_entry(op)
-    ways = (_OWN.get(op), _torch.default_entry(op), _torch.composite_entry(op), registered)
-    return list(dict.fromkeys(filter(None, ways)))
+    registered = None if _torch.is_composite(op) else _torch.registered_decomp(op)
+    known = (_OWN.get(op), _torch.default_decomp(op), _torch.composite_decomp(op), registered)
+    return list(dict.fromkeys(filter(None, known)))
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
@@ -67,7 +67,7 @@ def _slice_scatter(
     before = aten.slice(whole, dim, 0, 0 if start is None else start)
     after = aten.slice(whole, dim, before.size(dim) + part.size(dim))
     return torch.cat(
-        [each for each in (before, part.to(whole.dtype), after) if not same(each.size(dim), 0)] or [whole], dim
+        [piece for piece in (before, part.to(whole.dtype), after) if not same(piece.size(dim), 0)] or [whole], dim
     )
 
 
@@ -95,8 +95,8 @@ def _empty_permuted(size: Sequence[Int], order: Sequence[int], **options: object
 
 
 # For the ops that refunc emits, and common ones, that torch cannot lower or lowers through a copy.
-_OWN: dict[OpOverload, Entry] = {
-    # `embedding_bag` picks it because an entry's arguments require no gradient. It has no derivative, and is not core.
+_OWN: dict[OpOverload, Decomposition] = {
+    # `embedding_bag` picks it as recorded arguments require no gradient. It has no derivative, and is not core.
     aten._embedding_bag_forward_only.default: aten._embedding_bag.default,
     aten.as_strided_scatter.default: _as_strided_scatter,
     aten.copy.default: _copy,

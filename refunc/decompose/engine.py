@@ -1,45 +1,53 @@
 """The whole stage on one graph: expand what hides a write, remove the writes, apply the table.
 
-An entry is recorded as a small graph and goes through the same three steps, so what it emits is
+A decomposition is recorded as a small graph and goes through the same three steps, so what it emits is
 functional and decomposed in turn.
 """
 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 
-from refunc.decompose import for_runtime
+from torch.fx import Node
+
 from refunc.decompose.apply import decompose
 from refunc.decompose.builder import Builder, Finish
 from refunc.decompose.expand import expand
 from refunc.decompose.guards import assuming
 from refunc.decompose.inline import inline_regions
 from refunc.decompose.policy import Guards, Policy
-from refunc.decompose.prune import prune
+from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope
-from refunc.removal.exits import CopyBack, Discarded, Exit
+from refunc.ops import subgraphs
+from refunc.removal.exits import AsMutations, CopyBack, Discarded, Exit
 from refunc.removal.sweep import Report, Request, remove_writes
+from refunc.simplify.consumers import Consumer, drop_unobserved
+from refunc.simplify.prune import prune
 
 
 class Engine:
     def __init__(self, policy: Policy) -> None:
         self.policy, self.builder = policy, Builder(policy, self._finish)
 
-    def run(self, scope: Scope, exit: Exit) -> Report:
-        """Edit the graph, without generating code. A refusal may come after some edits."""
-        lean = self.policy.for_runtime
+    def run(self, scope: Scope, exit: Exit, returned: Sequence[Node] = ()) -> Report:
+        """Edit the graph, without generating code. A refusal may come after some edits.
+
+        `returned` are the inputs whose new values an earlier run has made the last outputs.
+        """
+        consumer = self.policy.consumer
+        scope = scope if consumer is Consumer.EAGER else scope.under(scope.initial_mode._replace(autograd=False))
         with self._assuming(scope):
-            modified, returned = self._run(
-                scope.under(scope.initial_mode._replace(autograd=False)) if lean else scope, exit, lean=lean
-            )
-        if lean:
-            modified |= for_runtime.drop_stride_copies(scope.renewed(), exit, returned)
+            modified, returned = self._run(scope, exit, returned, loose_outputs=consumer is not Consumer.EAGER)
+        modified |= self._drop_unobserved(scope, exit, returned)
         if self.policy.as_torch:
             modified |= prune(scope.module)
         return Report(modified, returned)
 
-    def _run(self, scope: Scope, exit: Exit, *, loose_outputs: bool = False, lean: bool = False) -> Report:
-        expanded = expand(self.builder, scope, copies_back=isinstance(exit, CopyBack))
+    def _run(self, scope: Scope, exit: Exit, returned: Sequence[Node] = (), *, loose_outputs: bool) -> Report:
+        expanded = expand(
+            self.builder, scope, copies_back=isinstance(exit, CopyBack), ops_only=isinstance(exit, AsMutations)
+        )
         keep = None if isinstance(exit, Discarded) else self.policy.keep
         scope = _after(scope, expanded)
         report = remove_writes(scope, exit, Request(keep, guarded=self.policy.guards is Guards.TRACER))
@@ -47,12 +55,20 @@ class Engine:
         edited = self.policy.inlined is not None and inline_regions(scope, self.policy.inlined)
         if edited and scope.initial_mode.autocast and not self.builder.is_nested:  # The graph holds those casts now.
             scope = scope.under(scope.initial_mode._replace(autocast=()))
-        edited |= lean and for_runtime.drop_eager_only_calls(scope.module)
-        decomposed = decompose(self.builder, _after(scope, edited), loose_outputs=loose_outputs or lean)
-        return Report(expanded or report.modified or edited or decomposed, report.returned)
+        returned = [*returned, *report.returned]
+        edited |= self._drop_unobserved(scope, exit, returned)  # What goes need not be lowered.
+        decomposed = decompose(self.builder, _after(scope, edited), loose_outputs=loose_outputs)
+        return Report(expanded or report.modified or edited or decomposed, returned)
+
+    def _drop_unobserved(self, scope: Scope, exit: Exit, returned: Sequence[Node]) -> bool:
+        if self.policy.consumer is Consumer.EAGER or isinstance(exit, Discarded):
+            return False
+        declared, results = exit.declared if isinstance(exit, AsMutations) else (), subgraphs.results_of(scope.module)
+        new_values = set(leaves([results[: len(declared)], results[len(results) - len(returned) :]], Node))
+        return drop_unobserved(scope.renewed(), self.policy.consumer, [*declared, *returned], new_values)
 
     def apply_table(self, scope: Scope) -> bool:
-        """Only decompose, for a table whose entries return new tensors. Writes stay as they are."""
+        """Only decompose, for a table whose decompositions return new tensors. Writes stay as they are."""
         with self._assuming(scope):
             expanded = expand(self.builder, scope, writes=False)
             return decompose(self.builder, _after(scope, expanded)) or expanded

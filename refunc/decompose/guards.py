@@ -1,4 +1,4 @@
-"""The conditions on sizes that entries rest on. Each is proved, or checked when the result is called."""
+"""The conditions on sizes that decompositions rest on. Each is proved, or checked when the result is called."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ def no_narrowing(shape_env: ShapeEnv | None) -> Iterator[None]:
 def _counterexample(
     guard: sympy.Basic, known: Sequence[sympy.Basic], choices: Mapping[sympy.Symbol, Sequence[int]]
 ) -> dict[sympy.Symbol, sympy.Integer] | None:
-    facts = [each for each in known if each.free_symbols <= guard.free_symbols]
+    facts = [fact for fact in known if fact.free_symbols <= guard.free_symbols]
     trials = list(itertools.islice(itertools.product(*choices.values()), _MOST_TRIALS))
     if len(trials) == _MOST_TRIALS:
         generator = random.Random(0)

@@ -27,7 +27,7 @@ def inline_regions(scope: Scope, chosen: Selector) -> bool:
         runs_once = subgraphs.flow_of(node).runs is subgraphs.Runs.ONCE
         return runs_once and all(user.target is operator.getitem for user in node.users) and chosen(node)
 
-    regions = [node for each in subgraphs.all_modules(scope.module) for node in subgraphs.higher_order_nodes(each)]
+    regions = [node for module in subgraphs.all_modules(scope.module) for node in subgraphs.higher_order_nodes(module)]
     autocasts = {node for node in regions if subgraphs.rule_of(node).autocast}
     inlined = set(filter(is_inlined, regions))
     cast = False
@@ -61,7 +61,7 @@ def _with_casts(scope: Scope, sweep: Substitution, node: Node) -> Replacement | 
         recording = record.record(scope.fakes, op, call.args, call.kwargs, keep=keep, mode=mode)
     except FakeRunError as error:
         raise refusal(node, f"It does not run on fake tensors under autocast ({error}).") from error
-    calls = [each for each, _ in recording.calls()]
+    calls = [called for called, _ in recording.calls()]
     if calls == [op] or not any(map(mode.casts, calls)):
         return None
     return Replacement(sweep.inline(node, Fragment.of(recording), inputs))
@@ -92,7 +92,7 @@ def _dissolve(module: GraphModule, region: Node, *, detach: bool) -> list[Node]:
             if detach and result in fresh and torch.is_tensor(result.meta.get("val")):
                 fresh.add(result := detached(result))
             for user in list(pick.users):
-                swap = {each: result if each is pick else each for each in user.all_input_nodes}
+                swap = {operand: result if operand is pick else operand for operand in user.all_input_nodes}
                 user.args, user.kwargs = _torch.map_nodes((user.args, user.kwargs), swap.__getitem__)
             graph.erase_node(pick)
             if isinstance(result, Node):
@@ -108,7 +108,7 @@ def _dissolve(module: GraphModule, region: Node, *, detach: bool) -> list[Node]:
 def detached(source: Node) -> Node:
     """A `detach` of the node, at its graph's point of insertion."""
     node = source.graph.call_function(torch.ops.aten.detach.default, (source,))
-    node.meta.update({key: each for key, each in source.meta.items() if key != "unbacked_bindings"})
+    node.meta.update({key: value for key, value in source.meta.items() if key != "unbacked_bindings"})
     return node
 
 

@@ -1,4 +1,4 @@
-"""A call that an entry is wanted for."""
+"""A call that a decomposition is wanted for."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from refunc._torch import OpOverload
 from refunc.aliasing import links
-from refunc.decompose.table import Entry, Operator
+from refunc.decompose.table import Decomposition, Operator
 from refunc.ir.fakes import Fakes
 from refunc.ir.layout import Info, key_of
 from refunc.ir.modes import DEFAULT_MODE, Mode
@@ -43,8 +43,8 @@ class Request(NamedTuple):
 
 
 class Router(Protocol):
-    def entries(self, fakes: Fakes, request: Request) -> Iterable[Entry]:
-        """The entries to try for a call that writes nothing, best first."""
+    def decomps(self, fakes: Fakes, request: Request) -> Iterable[Decomposition]:
+        """The decompositions to try for a call that writes nothing, best first."""
 
     def tidy(self, scope: Scope) -> None:
         """Edit a finished fragment, before it is copied to each of its calls."""

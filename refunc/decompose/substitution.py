@@ -108,7 +108,7 @@ def _adopt_symbols(fragment: Fragment, expected: Info, symbols: Container[sympy.
 
     def numbers(result: Info) -> list[object]:
         parts = leaves(result, VARIABLE)
-        return [n for each in parts for n in ((*each.size, each.offset) if isinstance(each, Layout) else [each])]
+        return [n for part in parts for n in ((*part.size, part.offset) if isinstance(part, Layout) else [part])]
 
     pairs = zip(numbers(fragment.result), numbers(expected))
     renames = {

@@ -1,1 +1,1 @@
-"""From the caller's graph, and back to it."""
+"""Running a transformation on a private copy of the caller's graph, and building the result."""

@@ -1,4 +1,4 @@
-"""Finding the table entry, and the node, at which a result parts from the graph given."""
+"""Finding the decomposition, and the node, at which a result parts from the graph given."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from refunc.errors import MismatchError, located
 from refunc.ops import subgraphs
 
 
-def entry_at_fault(
+def decomposition_at_fault(
     graph: GraphModule | ExportedProgram, policy: Policy, args: Sequence[object], kwargs: Mapping[str, object] | None
 ) -> str:
-    """Lines that name the first entry and node to change the result, found by bisection. Empty if no entry does."""
+    """Lines that name the first decomposition and node to change the result, found by bisection. Empty if none does."""
     met: dict[tuple[str, object], Node] = {}
 
     def meets(node: Node) -> bool:
@@ -37,19 +37,19 @@ def entry_at_fault(
         return False
 
     result = module_of(run_stage(graph, None, policy).graph)
-    nodes = (node for each in subgraphs.all_modules(result) for node in each.graph.nodes)
+    nodes = (node for module in subgraphs.all_modules(result) for node in module.graph.nodes)
     depths = {step.op: depth for node in nodes for depth, step in enumerate(node.meta.get(DECOMPOSED_FROM, ()))}
-    # An entry that leaves no node, as one that returns its argument, may be at fault too.
+    # A decomposition that leaves no node, as one that returns its argument, may be at fault too.
     ops = sorted(policy.table, key=lambda op: depths.get(str(op), 0))
 
-    def with_entries(count: int) -> Policy:
+    def with_decomps(count: int) -> Policy:
         return dataclasses.replace(policy, table={op: policy.table[op] for op in ops[:count]})
 
-    count = _least(len(ops), lambda count: differs(with_entries(count)))
+    count = _least(len(ops), lambda count: differs(with_decomps(count)))
     if not count:
         return ""
-    op, narrowed = ops[count - 1], with_entries(count)
-    found = f"\n  The table entry `{name_of(op, policy.table[op])}` for {op} is at fault"
+    op, narrowed = ops[count - 1], with_decomps(count)
+    found = f"\n  The decomposition `{name_of(op, policy.table[op])}` for {op} is at fault"
     run_stage(graph, None, dataclasses.replace(narrowed, only=meets))
 
     def with_nodes(count: int) -> Policy:

@@ -21,6 +21,8 @@ from refunc.ir.fakes import share_storage
 from refunc.ir.layout import layout_of
 from refunc.ir.modules import copy_module, recompile_all, state_of
 from refunc.ir.nested import leaves
+from refunc.legalize.narrow_call import Dtypes, read_narrow
+from refunc.legalize.ranges import limits
 from refunc.ops import subgraphs
 
 # (rtol, atol): room for another order of rounding, as after a decomposition.
@@ -39,6 +41,7 @@ class _Tolerance(NamedTuple):
     rtol: float | None = None
     atol: float | None = None
     strides: bool = True  # Whether those of the outputs count.
+    narrow: Dtypes | None = None
 
 
 class _Run(NamedTuple):
@@ -58,12 +61,14 @@ def compare(
     rtol: float | None = None,
     atol: float | None = None,
     for_runtime: bool = False,
+    narrow: Dtypes | None = None,
 ) -> None:
     """Run both on copies of the inputs and of their state, with the same seed.
 
     Each may be a GraphModule, an ExportedProgram, a module or a function. Raises `MismatchError` at
     the first output, input or buffer that differs in value, dtype or shape, or output in strides.
     With `for_runtime`, strides do not count, and a `view` in the candidate's graph takes any strides.
+    `narrow` is as for `Legalize`: the candidate's state may have those dtypes, and its floats their rounding.
     """
     args = (args,) if isinstance(args, torch.Tensor) else args
     if not isinstance(args, list | tuple):
@@ -74,14 +79,15 @@ def compare(
         expected = _run(reference, args, kwargs or {})
     with _as_candidate():
         actual = _run(candidate, args, kwargs or {})
-    _check_runs(actual, expected, _state_of(candidate) | _state_of(reference), _Tolerance(rtol, atol, not for_runtime))
+    tolerance = _Tolerance(rtol, atol, not for_runtime, read_narrow(narrow))
+    _check_runs(actual, expected, _state_of(candidate) | _state_of(reference), tolerance)
 
 
 def _without_strides(module: GraphModule) -> GraphModule:
     """A copy that runs as on a backend with no strides."""
     module, aten = copy_module(module), torch.ops.aten
-    for each in subgraphs.all_modules(module):
-        for node in each.graph.nodes:
+    for body in subgraphs.all_modules(module):
+        for node in body.graph.nodes:
             if node.target in (aten.view.default, aten._unsafe_view.default):
                 node.target = aten.reshape.default
     recompile_all(module)
@@ -89,24 +95,29 @@ def _without_strides(module: GraphModule) -> GraphModule:
 
 
 def compare_in_little_memory(
-    reference: ExportedProgram, candidate: ExportedProgram, written: Collection[str], *, for_runtime: bool = False
+    reference: ExportedProgram,
+    candidate: ExportedProgram,
+    written: Collection[str],
+    *,
+    for_runtime: bool = False,
+    narrow: Dtypes | None = None,
 ) -> None:
     """`compare` on the saved inputs, which uses up the programs' state. What `written` does not name must not move."""
     state = {**reference.constants, **reference.state_dict}
-    tensors = {name: each for name, each in state.items() if share_storage(each, each)}
+    tensors = {name: value for name, value in state.items() if share_storage(value, value)}
     everything = set(map(_torch.storage_id, tensors.values()))
-    moving = {_torch.storage_id(each) for name, each in tensors.items() if name in written}
+    moving = {_torch.storage_id(tensor) for name, tensor in tensors.items() if name in written}
     versions = {name: _torch.version_of(t) for name, t in tensors.items() if _torch.storage_id(t) not in moving}
     (args, kwargs), module = reference.example_inputs, candidate.module()
     module = _without_strides(module) if for_runtime else module
-    writes_itself = any(scan.suspects(each).writes for each in subgraphs.all_modules(candidate.graph_module))
+    writes_itself = any(scan.suspects(body).writes for body in subgraphs.all_modules(candidate.graph_module))
     new_state = {} if writes_itself else _held_back(module)
     with _as_candidate():
         actual = _run(module, args, kwargs, everything - moving if writes_itself else everything)
     actual.state.update(new_state)
     with _as_reference():
         expected = _run(reference.module(), args, kwargs, everything)
-    _check_runs(actual, expected, _state_of(module), _Tolerance(strides=not for_runtime))
+    _check_runs(actual, expected, _state_of(module), _Tolerance(strides=not for_runtime, narrow=narrow))
     for name, version in versions.items():
         if _torch.version_of(tensors[name]) != version:
             raise MismatchError(f"`{name}` is written, though the result does not declare it")
@@ -152,14 +163,24 @@ def _check_runs(actual: _Run, expected: _Run, before: Mapping[str, torch.Tensor]
     # A weight or an attribute that only one side has must not move. Inside an object it may be mere scratch.
     for name, value in before.items():
         found, wanted = actual.state.get(name, value), expected.state.get(name, value)
-        _check(f"buffer `{name}` after the call", found, wanted, tolerance)
+        _check(f"buffer `{name}` after the call", found, _as_stored(wanted, found, tolerance), tolerance)
+
+
+def _as_stored(wanted: torch.Tensor, found: torch.Tensor, tolerance: _Tolerance) -> torch.Tensor:
+    """`Legalize` may merge the dimensions of a weight for a runtime, and saturates its sentinels when it narrows it."""
+    if not tolerance.strides and found.dim() < wanted.dim() and found.numel() == wanted.numel():
+        wanted = wanted.reshape(found.shape)
+    if (tolerance.narrow or {}).get(wanted.dtype) is not found.dtype:
+        return wanted
+    bounds = limits(found.dtype)
+    return wanted.clamp(bounds.min, bounds.max).where(wanted.isfinite(), wanted).to(found.dtype)
 
 
 def _paired(actual: _Run, expected: _Run) -> Iterator[tuple[object, object, object]]:
     """Outputs go by their keys and fields. A graph may give them as one flat tuple, and they then go by position."""
     runs = actual, expected
     names = [[tuple(map(_name_of, path)) for path, _ in run.outputs] for run in runs]
-    flat = [each in ([()], [(index,) for index in range(len(each))]) for each in names]
+    flat = [keys in ([()], [(index,) for index in range(len(keys))]) for keys in names]
     if all(flat) or any(is_flat and run.is_graph for is_flat, run in zip(flat, runs)):
         names = [[(index,) for index in range(len(expected.outputs))]] * 2
     found = {name: value for name, (_, value) in zip(names[0], actual.outputs)}
@@ -215,11 +236,14 @@ def _run(program: _Program, args: Sequence[object], kwargs: Mapping[str, object]
     # The generator, the warning filters and the deterministic mode belong to the whole process.
     with _torch.compile_lock(), _seeded(), _new_memory_filled(), torch.no_grad():
         outputs = program(*args, **kwargs)
-    named = {**{str(index): each for index, each in enumerate(args)}, **{f"`{k}`": v for k, v in kwargs.items()}}
+    named = {
+        **{str(index): argument for index, argument in enumerate(args)},
+        **{f"`{k}`": v for k, v in kwargs.items()},
+    }
     inputs = {
         name + _torch.pytree.keystr(path): leaf
-        for name, each in named.items()
-        for path, leaf in _torch.pytree.tree_leaves_with_path(each)
+        for name, argument in named.items()
+        for path, leaf in _torch.pytree.tree_leaves_with_path(argument)
         if torch.is_tensor(leaf)
     }
     return _Run(
@@ -253,10 +277,8 @@ def _check(what: str, actual: object, expected: object, tolerance: _Tolerance, *
             raise MismatchError(f"{what} differs: {actual!r}, where the reference has {expected!r}")
         return
     if not _is_identical(actual, expected):
-        dtype = expected.dtype.to_real() if isinstance(expected, torch.Tensor) else torch.float32
-        rtol, atol = (
-            usual if given is None else given for given, usual in zip(tolerance, _TOLERANCES.get(dtype, (0, 0)))
-        )
+        defaults = _default_tolerance(torch.as_tensor(expected), tolerance.narrow or {})
+        rtol, atol = (usual if given is None else given for given, usual in zip(tolerance[:2], defaults))
         try:
             torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
         except (AssertionError, TypeError) as error:
@@ -265,6 +287,15 @@ def _check(what: str, actual: object, expected: object, tolerance: _Tolerance, *
         return
     if not layout_of(expected).same_strides(layout_of(actual)):
         raise MismatchError(f"{what} has the strides {actual.stride()}, where the reference has {expected.stride()}")
+
+
+def _default_tolerance(expected: torch.Tensor, narrow: Dtypes) -> tuple[float, float]:
+    """A graph that rounds each step to a narrower dtype is off by a share of its largest value, also in small ones."""
+    rtol, atol = _TOLERANCES.get(expected.dtype.to_real(), (0, 0))
+    coarsest = max((_TOLERANCES[dtype][0] for dtype in narrow.values() if dtype in _TOLERANCES), default=0)
+    if not (0 < rtol <= coarsest and expected.numel()):
+        return rtol, atol
+    return 4 * coarsest, max(atol, 4 * coarsest * expected.abs().nan_to_num(0, 0).max().item())
 
 
 def _is_identical(actual: object, expected: object) -> bool:

@@ -20,10 +20,10 @@ def tensor_attributes(module: GraphModule) -> list[Node]:
 def hoist_constants(module: GraphModule, fakes: Fakes) -> None:
     """Pass each constant of a subgraph in as one more operand, fetched in `module`."""
     nodes = subgraphs.higher_order_nodes(module)
-    used = [subgraphs.body_of(each) for node in nodes for each in subgraphs.flow_of(node).bodies]
+    used = [subgraphs.body_of(reference) for node in nodes for reference in subgraphs.flow_of(node).bodies]
     for node in nodes:
         flow = subgraphs.flow_of(node)
-        bodies = [subgraphs.body_of(each) for each in flow.bodies]
+        bodies = [subgraphs.body_of(reference) for reference in flow.bodies]
         if not flow.takes_more_operands or any(used.count(body) > 1 for body in bodies):
             continue
         for body in bodies:
@@ -32,7 +32,7 @@ def hoist_constants(module: GraphModule, fakes: Fakes) -> None:
             names = {str(constant.target) for constant in constants if "." not in str(constant.target)}
             for constant in constants:
                 tensor = fetch(body, str(constant.target))
-                slots = {each: _add_placeholder(each, fakes.tensor(layout_of(tensor))) for each in bodies}
+                slots = {sibling: _add_placeholder(sibling, fakes.tensor(layout_of(tensor))) for sibling in bodies}
                 constant.replace_all_uses_with(slots[body])
                 body.graph.erase_node(constant)
                 _add_operand(module, node, tensor, slots[body].meta["val"])

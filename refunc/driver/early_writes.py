@@ -44,7 +44,7 @@ def _was_advanced_inside(call: Node, operand: Node, constants: Collection[Node])
     flow = subgraphs.flow_of(call)
     for body in map(subgraphs.body_of, flow.bodies if flow.runs is subgraphs.Runs.ONCE else ()):
         given = dict(zip(body.graph.find_nodes(op="placeholder"), flow.operands))
-        inner = [slot for slot, each in given.items() if each is operand or each in constants]
-        if any(_was_advanced(slot, inner) for slot, each in given.items() if each is operand):
+        inner = [slot for slot, outer in given.items() if outer is operand or outer in constants]
+        if any(_was_advanced(slot, inner) for slot, outer in given.items() if outer is operand):
             return True
     return False

@@ -11,7 +11,7 @@ from torch.fx.node import Argument
 from refunc import _torch
 from refunc.decompose.engine import Engine
 from refunc.decompose.policy import Composites, Policy
-from refunc.decompose.table import Entry, Operator, read_table
+from refunc.decompose.table import Decomposition, Operator, read_table
 from refunc.ir.fakes import Fakes
 from refunc.ir.layout import Layout, layout_of
 from refunc.ir.nested import leaves
@@ -34,9 +34,9 @@ def is_edge(module: GraphModule) -> bool:
 def restore_dialect(scope: Scope) -> None:
     """Turn ATen ops, which the dialect rejects, into edge ops."""
     defaults = read_table(torch.export.default_decompositions())
-    table: dict[Operator, Entry] = {
-        op: entry
-        for op, entry in defaults.items()
+    table: dict[Operator, Decomposition] = {
+        op: decomposition
+        for op, decomposition in defaults.items()
         if isinstance(op, _torch.OpOverload) and torch.Tag.core not in op.tags
     }
     uses_dim_order = _uses_dim_order(scope.module)
@@ -56,7 +56,7 @@ def restore_dialect(scope: Scope) -> None:
 
 
 def _nodes(module: GraphModule) -> list[Node]:
-    return [node for each in subgraphs.all_modules(module) for node in each.graph.nodes]
+    return [node for body in subgraphs.all_modules(module) for node in body.graph.nodes]
 
 
 def _is_aten(node: Node) -> bool:

@@ -63,17 +63,17 @@ def check_fit(examples: Mapping[Node, object]) -> None:
 
 def placements(examples: Mapping[Node, object]) -> dict[Node, Placement]:
     """Where the example tensors that share storage lie, in the graph's own sizes."""
-    tensors = {
-        slot: Placement.of(each)
-        for slot, each in examples.items()
-        if torch.is_tensor(each) and torch.is_tensor(slot.meta.get("val"))
-    }
     groups: dict[Hashable, list[Node]] = {}
-    for slot, placement in tensors.items():
-        groups.setdefault(placement.allocation, []).append(slot)
+    tensors = {slot: example for slot, example in examples.items() if isinstance(example, torch.Tensor)}
+    for slot, tensor in tensors.items():
+        if torch.is_tensor(slot.meta.get("val")):  # Most weights share nothing, and a layout costs more than this.
+            is_plain = _torch.holds_plain_data(tensor)
+            groups.setdefault(_torch.storage_id(tensor) if is_plain else Placement.of(tensor).allocation, []).append(
+                slot
+            )
     found = {}
     for slot in (slot for group in groups.values() if len(group) > 1 for slot in group):
-        allocation, real = tensors[slot]
+        allocation, real = Placement.of(tensors[slot])
         traced = layout_of(slot.meta["val"])
         offset = real.offset if type(traced.offset) is int else traced.offset
         found[slot] = Placement(allocation, real if traced.static else traced.at(traced.size, traced.stride, offset))
@@ -81,5 +81,5 @@ def placements(examples: Mapping[Node, object]) -> dict[Node, Placement]:
 
 
 def fakes_for(module: GraphModule, examples: Mapping[Node, object]) -> Fakes:
-    given = (each.fake_mode for each in leaves(list(examples.values()), _torch.FakeTensor))
+    given = (fake.fake_mode for fake in leaves(list(examples.values()), _torch.FakeTensor))
     return Fakes(fake_mode_of(module) or next(given, None))

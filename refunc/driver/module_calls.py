@@ -30,7 +30,9 @@ _Stack: TypeAlias = dict[str, tuple[str, str]]
 
 def arguments(calls: Iterable[ModuleCallEntry]) -> list[ArgumentSpec]:
     signatures = (entry.signature for entry in calls if entry.signature)
-    return [argument for each in signatures for argument in (*each.inputs, *each.outputs) if argument.name]
+    return [
+        argument for signature in signatures for argument in (*signature.inputs, *signature.outputs) if argument.name
+    ]
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class Markers:
         """The tensors that enter or leave the call in another way than through its signature."""
         inside = {*call.inside(), call.end}
         given, returned = ({node for _, node in call.named(marker)} for marker in (call.start, call.end))
-        sources = {each for node in inside if not _torch.is_tracepoint(node) for each in node.all_input_nodes}
+        sources = {operand for node in inside if not _torch.is_tracepoint(node) for operand in node.all_input_nodes}
         entering = (node for node in (sources | returned) - inside - given if not is_input(node))
         readers = {user for node in inside for user in node.users if not _torch.is_tracepoint(user)} - inside
         leaving = (node for node in inside - returned if not readers.isdisjoint(node.users))
@@ -136,10 +138,12 @@ def _mark(graph: Graph, entries: Sequence[ModuleCallEntry]) -> Iterator[_Call]:
         if not (entry.signature and arguments([entry])):
             continue
         sides = entry.signature.inputs, entry.signature.outputs
-        given, returned = ([nodes[each.name] for each in specs if each.name] for specs in sides)
+        given, returned = ([nodes[spec.name] for spec in specs if spec.name] for specs in sides)
         own = members[entry.fqn]
         # The state is read too, so that its updates are complete when the call ends.
-        state = dict.fromkeys(each for node in own for each in node.all_input_nodes if each.op == "placeholder")
+        state = dict.fromkeys(
+            operand for node in own for operand in node.all_input_nodes if operand.op == "placeholder"
+        )
         with graph.inserting_before(own[0] if own else graph.output_node()):
             start = _torch.add_tracepoint(graph, given)
         with graph.inserting_after(own[-1] if own else start):
@@ -151,7 +155,10 @@ def _mark(graph: Graph, entries: Sequence[ModuleCallEntry]) -> Iterator[_Call]:
 
 
 def _passes_as_a_write(scope: Scope, node: Node, updates: Mapping[Node, Node]) -> bool:
-    """`torch.export.unflatten` takes a value that crosses for the new contents of its first argument, and so on up."""
+    """Whether `torch.export.unflatten` will treat this value, which the signature does not name, as an update of state.
+
+    It takes the value for the new contents of the node's first argument, and that for the new contents of its own.
+    """
     if node in updates.values():
         return True
     aliases = aliases_of(scope)

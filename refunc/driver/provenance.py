@@ -6,7 +6,7 @@ import functools
 import operator
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from refunc import _torch
 from refunc.decompose.fragments import DECOMPOSED_FROM
@@ -25,26 +25,34 @@ def point_back(copied: GraphModule, original: GraphModule) -> None:
 
 def complete(module: GraphModule, fakes: Fakes) -> None:
     """Give `original_aten` and `tensor_meta` to the calls that lack them, and take the data out of `val`."""
-    known: dict[Layout, object] = {}
+    for node in (node for body in subgraphs.all_modules(module) for node in body.graph.nodes):
+        meta, value = node.meta, node.meta.get("val")
+        if isinstance(value, _torch.FakeTensor) and value.constant is not None:
+            # ExecuTorch's passes would run on the data, in a fake mode of their own.
+            meta["val"] = value.detach().requires_grad_(value.requires_grad)
+            meta["val"].constant = None
+        if node.op == "call_function" and "original_aten" not in meta and (op := _original_aten(node)):
+            meta["original_aten"] = op
+    add_tensor_meta(module, fakes, "call_function")
+
+
+def add_tensor_meta(module: GraphModule, fakes: Fakes, *kinds: str) -> None:
+    """To the nodes of these kinds that lack it."""
+    known: dict[tuple[Layout, bool], object] = {}
     with fakes.quietly():
-        for node in (node for each in subgraphs.all_modules(module) for node in each.graph.nodes):
-            meta, value = node.meta, node.meta.get("val")
-            if isinstance(value, _torch.FakeTensor) and value.constant is not None:
-                # ExecuTorch's passes would run on the data, in a fake mode of their own.
-                meta["val"] = value.detach().requires_grad_(value.requires_grad)
-                meta["val"].constant = None
-            if node.op != "call_function":
-                continue
-            if "original_aten" not in meta:
-                # torch has decomposed the composite ops before it looks.
-                chain = filter(None, (_primitive(step.op) for step in meta.get(DECOMPOSED_FROM, ())))
-                picked = node.all_input_nodes[0].meta.get("original_aten") if node.target is operator.getitem else None
-                if op := picked or next(chain, None) or _torch.aten_op(node.target):
-                    meta["original_aten"] = op
-            if "tensor_meta" not in meta and isinstance(value, torch.Tensor) and not value.is_nested:
-                if (layout := layout_of(value)) not in known:
-                    known[layout] = _torch.tensor_metadata(value)
-                meta["tensor_meta"] = known[layout]
+        for node in (node for body in subgraphs.all_modules(module) for node in body.graph.nodes if node.op in kinds):
+            value = node.meta.get("val")
+            if "tensor_meta" not in node.meta and isinstance(value, torch.Tensor) and not value.is_nested:
+                if (key := (layout_of(value), value.requires_grad)) not in known:
+                    known[key] = _torch.tensor_metadata(value)
+                node.meta["tensor_meta"] = known[key]
+
+
+def _original_aten(node: Node) -> _torch.OpOverload | None:
+    """The first op on the node's lowering that is not composite, as torch decomposes those before it looks."""
+    chain = filter(None, (_primitive(step.op) for step in node.meta.get(DECOMPOSED_FROM, ())))
+    picked = node.all_input_nodes[0].meta.get("original_aten") if node.target is operator.getitem else None
+    return picked or next(chain, None) or _torch.aten_op(node.target)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""The way back: from a functional graph to one that writes in place."""
+"""`reinplace`: from a functional graph to one that writes in place."""
 
 from __future__ import annotations
 
@@ -38,12 +38,14 @@ def put_writes_back(graph: Graph, selects: Selector | None, *, portable: bool = 
         space = Workspace(graph).with_values()
         runtime = _runtime_for(space, selects, portable)
         plan = _plan(space, runtime)
-        modified = any(each.updates or each.finished for each in plan.walk())
+        modified = any(part.updates or part.finished for part in plan.walk())
         space.with_markers()  # Only now, since the plan would take them for readers.
         apply_plan(plan, runtime)
         # State that the graph itself writes is no output, as in what `torch.export.export` gives.
         written = (
-            () if isinstance(runtime, Portable) else [each.slot for each in plan.finished if each.slot is not None]
+            ()
+            if isinstance(runtime, Portable)
+            else [write_back.slot for write_back in plan.finished if write_back.slot is not None]
         )
         return space.result(dropped=written), modified
 
@@ -56,8 +58,10 @@ def kept_copies(
         space = Workspace(graph, example_inputs).with_values()
         pairs = zip(subgraphs.all_modules(space.module), subgraphs.all_modules(module_of(graph)))
         originals = {new: old for own, theirs in pairs for new, old in zip(own.graph.nodes, theirs.graph.nodes)}
-        kept = (each for plan in _plan(space, _runtime_for(space, read_ops(ops))).walk() for each in plan.kept)
-        return [KeptCopy(originals[each.node], each.reason, each.bytes) for each in kept]
+        kept = (
+            kept_copy for plan in _plan(space, _runtime_for(space, read_ops(ops))).walk() for kept_copy in plan.kept
+        )
+        return [KeptCopy(originals[kept_copy.node], kept_copy.reason, kept_copy.bytes) for kept_copy in kept]
 
 
 def _runtime_for(space: Workspace, selects: Selector | None, portable: bool = False) -> Runtime:
@@ -74,4 +78,7 @@ def _plan(space: Workspace, runtime: Runtime) -> Plan:
 def _declared(space: Workspace) -> list[WriteBack]:
     """The write-backs that a program's signature declares."""
     declared = () if space.program is None else signature.mutations(space.program, space.module)
-    return [WriteBack(each.state, each.value, space.module.graph.output_node(), each.position) for each in declared]
+    return [
+        WriteBack(mutation.state, mutation.value, space.module.graph.output_node(), mutation.position)
+        for mutation in declared
+    ]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic
 
@@ -21,8 +23,11 @@ from refunc.driver import exported_program
 from refunc.driver.early_writes import warn_of_early_writes
 from refunc.driver.workspace import Graph, Workspace, module_of, undone_on_failure, working
 from refunc.ir.modes import DEFAULT_MODE, Mode
+from refunc.ops import effects, subgraphs
 from refunc.ops.selection import Selection, read_selection
 from refunc.removal.sweep import Report
+
+Then = Callable[[Workspace, Engine, Report], bool]
 
 
 @dataclass(frozen=True)
@@ -61,8 +66,12 @@ def run_stage(
     inplace: bool = False,
     mode: Mode = DEFAULT_MODE,
     trusted: bool = False,
+    then: Then | None = None,
 ) -> StageResult[Graph]:
-    """`functionalize`, which also says whether anything changed. A fresh trace's values are `trusted`."""
+    """`functionalize`, which also says whether anything changed. A fresh trace's values are `trusted`.
+
+    `then` may edit the private copy further, and returns whether it did.
+    """
     module = module_of(graph)
     with working(), exported_program.declared_facts(graph):
         idle = not policy.decomposes and is_plainly_functional(graph)
@@ -70,11 +79,28 @@ def run_stage(
             return StageResult(graph, False)
         with undone_on_failure(module) if inplace and graph is module else contextlib.nullcontext():
             space = Workspace(graph, example_inputs, mode, inplace=inplace)
-            if idle and space.program is not None:  # torch's verifier asks for them.
-                space.with_values()
-            engine = None if idle else Engine(fit_for_graph(_settled(policy, graph), module))
-            report = Report(False) if engine is None else space.run(engine, trusted=trusted)
+            if idle:
+                space = space.with_values() if space.program is not None and not trusted else space  # For the verifier.
+                return StageResult(space.result(functional=True), False)
+            report = _edit(space, policy, trusted, then)
             return StageResult(space.result(report.returned, functional=True), report.modified)
+
+
+def _edit(space: Workspace, policy: Policy, trusted: bool, then: Then | None) -> Report:
+    if policy.as_torch and space.program is not None:
+        _trace_through_functions(space.module)
+    engine = Engine(fit_for_graph(_settled(policy, space.original), module_of(space.original)))
+    report = space.run(engine, trusted=trusted)
+    return report._replace(modified=True) if then is not None and then(space, engine, report) else report
+
+
+def _trace_through_functions(module: GraphModule) -> None:
+    """torch's method runs any Python function that a pass has made the target of a node."""
+    for body in subgraphs.all_modules(module):
+        for node in scan.suspects(body).others:
+            target, is_unknown = node.target, effects.kind_of(node) is effects.Kind.UNKNOWN
+            if is_unknown and callable(target) and not isinstance(target, _torch.HigherOrderOperator):
+                node.target = functools.update_wrapper(effects.Traceable(target), target, ["__name__"], ())
 
 
 def is_plainly_functional(graph: GraphModule | ExportedProgram) -> bool:
@@ -86,11 +112,7 @@ def is_plainly_functional(graph: GraphModule | ExportedProgram) -> bool:
 
 
 def _settled(policy: Policy, graph: GraphModule | ExportedProgram) -> Policy:
-    """Entries may add composite ops only to a graph that still holds some, or Python-level calls.
-
-    A program may hold no such call, though a pass can leave one.
-    """
-    policy = dataclasses.replace(policy, ops_only=isinstance(graph, ExportedProgram))
+    """Decompositions may add composite ops only to a graph that still holds some, or Python-level calls."""
     if policy.composites is not Composites.AS_IN_GRAPH:
         return policy
     high_level = isinstance(graph, ExportedProgram) or bool(scan.suspects(graph).others)

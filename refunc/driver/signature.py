@@ -53,7 +53,9 @@ def declare_outputs(
     output = module.graph.output_node()
     output.args = (tuple(result for _, result in pairs),)
     if (added or dropped) and "val" in output.meta:
-        output.meta["val"] = tuple(each.meta.get("val") if isinstance(each, Node) else each for _, each in pairs)
+        output.meta["val"] = tuple(
+            result.meta.get("val") if isinstance(result, Node) else result for _, result in pairs
+        )
     return [
         dataclasses.replace(spec, arg=dataclasses.replace(spec.arg, name=getattr(result, "name", spec.arg.name)))
         for spec, result in pairs

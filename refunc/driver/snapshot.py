@@ -2,105 +2,107 @@
 
 from __future__ import annotations
 
-import collections
-import functools
-import sys
-import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import operator
+from collections.abc import Iterator
 
 import torch
 
-from refunc import _torch
-from refunc.ir.modules import state_of
+from refunc.driver import holders
+from refunc.driver.holders import Holder, Members
 
-_ATOMS = (int, float, complex, str, bytes, type(None), torch.Tensor, type, types.ModuleType)
-# A logger, a lock or a queue is shared with the rest of the process, and is no state of the model.
-_FOREIGN = {*sys.stdlib_module_names, "torch", "sympy"}
-_STATEFUL = (types.SimpleNamespace, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
-_Members = Iterable[tuple[object, object]]
+_ATOMS = {int, float, complex, bool, str, bytes, type(None)}
+_KEYS = (str, int)
 
 
 class Snapshot:
-    """`values` has the shortest path to each value, such as `layer.weight` or `cache.layers.0.keys`."""
+    """`values` has the shortest path to each value, such as `layer.weight` or `cache.layers.0.keys`.
 
-    def __init__(self, root: object) -> None:
+    With `everything`, it also has what else a model's code can change: hooks, arrays, random generators, `grad` and
+    `requires_grad`, class attributes, and the closures and globals of code that is not installed.
+    """
+
+    def __init__(self, root: object, *, everything: bool = False) -> None:
         self.values: dict[str, object] = {}
-        self._undo: list[Callable[[], None]] = []
-        pending, seen = [("", root)], {id(root)}
-        for prefix, holder in pending:
-            for index, (key, value) in enumerate(self._members(holder)):
-                path = f"{prefix}{key if isinstance(key, str | int) else index}"
-                self.values[path] = value
-                if not isinstance(value, _ATOMS) and id(value) not in seen:
-                    seen.add(id(value))
-                    pending.append((f"{path}.", value))
+        self._everything = everything
+        self._places: dict[str, tuple[str, Holder, object]] = {}  # The owner's path, its holder, and the key.
+        self._saved: list[tuple[Holder, Members]] = []
+        self._seen: dict[int, object] = {}
+        self.add("", root)
+
+    def add(self, path: str, root: object) -> None:
+        """Take in one more object, unless it is there already."""
+        if path and root not in self:
+            self.values[path] = root
+        # Code comes last, so that a value is named by where the model holds it.
+        self._walk(self._walk([(path, root)], through_code=False), through_code=True)
+
+    def __contains__(self, value: object) -> bool:
+        return id(value) in self._seen
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
-        return {path: value for path, value in self.values.items() if isinstance(value, torch.Tensor)}
+        values = self.values.items()
+        return {path: value for path, value in values if type(value) not in _ATOMS and isinstance(value, torch.Tensor)}
+
+    def parent(self, path: str) -> str | None:
+        return self._places[path][0] if path in self._places else None
+
+    def changed_owners(self) -> Iterator[tuple[object, Members]]:
+        """Each object whose members are no longer the same, with those that it had."""
+        return ((holder.owner, saved) for holder, saved in self._saved if not _same(holder.read(holder.owner), saved))
 
     def restore(self) -> None:
-        for undo in self._undo:
-            undo()
+        for holder, saved in self._saved:
+            if not _same(holder.read(holder.owner), saved):
+                holder.write(holder.owner, saved)
 
-    def _members(self, holder: object) -> Iterator[tuple[object, object]]:
-        if _torch.is_scripted(holder):  # Its tensors lie in C++.
-            self._undo.append(functools.partial(_torch.swap_in, holder, state := state_of(holder)))
-            yield from state.items()
+    def can_put(self, path: str) -> bool:
+        return path in self._places and self._places[path][1].takes_any
+
+    def put(self, path: str, value: object) -> None:
+        _, holder, key = self._places[path]
+        holder.write(holder.owner, {**holder.read(holder.owner), key: value})
+
+    def _walk(self, pending: list[tuple[str, object]], *, through_code: bool) -> list[tuple[str, object]]:
+        """Returns the code that it has met and not entered."""
+        code: list[tuple[str, object]] = []
+        for parent, owner in pending:
+            if id(owner) in self._seen:
+                continue
+            if not through_code and isinstance(owner, holders.CODE):
+                code += [(parent, owner)] * self._everything
+                continue
+            self._seen[id(owner)], prefix = owner, f"{parent}." if parent else ""
+            for holder in self._holders(owner, through_code):
+                self._saved.append((holder, members := holder.read(holder.owner)))
+                for index, (key, value) in enumerate(members.items()) if members else ():
+                    if key not in holder.hidden:
+                        path = f"{prefix}{key if isinstance(key, _KEYS) else index}"
+                        self.values[path], self._places[path] = value, (parent, holder, key)
+                        if type(value) not in _ATOMS:
+                            pending.append((path, value))
+            if self._everything and holders.has_state(type(owner)):
+                pending.append((f"type({parent or 'self'})", type(owner)))
+        return code
+
+    def _holders(self, owner: object, through_code: bool) -> Iterator[Holder]:
+        if through_code and isinstance(owner, holders.CODE):
+            yield from holders.of_code(owner)
             return
-        if isinstance(holder, torch.nn.Module):
-            for registry in _torch.registries(holder):
-                yield from self._of_dict(registry)
-            own = _torch.bookkeeping_of(holder)
-            yield from (item for item in self._of_dict(vars(holder)) if item[0] not in own)
-            return
-        if isinstance(holder, dict):
-            yield from self._of_dict(holder)
-        elif isinstance(holder, tuple):
-            yield from enumerate(holder)
-        elif isinstance(holder, list | set | collections.deque):
-            self._undo.append(functools.partial(_refill, holder, list(holder)))
-            yield from enumerate(holder)
-        if isinstance(holder, torch.optim.Optimizer):  # The groups have their own copy of each default.
-            yield from (item for item in self._of_dict(vars(holder)) if item[0] != "defaults")
-        elif isinstance(holder, _STATEFUL) or str(type(holder).__module__).partition(".")[0] not in _FOREIGN:
-            yield from self._of_dict(getattr(holder, "__dict__", None))
-            slots = _slots(holder)
-            self._undo.append(functools.partial(_reset_slots, holder, slots))
-            yield from ((slot.__name__, value) for slot, value in slots.items())
-
-    def _of_dict(self, holder: object) -> _Members:
-        if not isinstance(holder, dict):
-            return ()
-        self._undo.append(functools.partial(_reset, holder, saved := dict(holder)))
-        return saved.items()
+        if not isinstance(owner, torch.Tensor):
+            yield from holders.of_data(owner, with_hooks=self._everything, users_only=through_code)
+        if self._everything and not isinstance(owner, torch.nn.Module | dict):
+            yield from holders.of_contents(owner)
 
 
-def _identical(now: Iterable[object], saved: Iterable[object]) -> bool:
-    return list(map(id, now)) == list(map(id, saved))
+def _same(now: Members, saved: Members) -> bool:
+    if len(now) != len(saved):
+        return False
+    if all(map(operator.is_, now.values(), saved.values())) and all(map(operator.is_, now, saved)):
+        return True
+    return all(a is b or _is_same_number(a, b) for a, b in zip([*now, *now.values()], [*saved, *saved.values()]))
 
 
-def _reset(holder: dict[object, object], saved: Mapping[object, object]) -> None:
-    if not (_identical(holder, saved) and _identical(dict(holder).values(), saved.values())):
-        holder.clear()
-        for key, value in saved.items():
-            holder[key] = value
-
-
-def _refill(holder: list[object] | set[object] | collections.deque[object], saved: list[object]) -> None:
-    if not _identical(holder, saved):
-        holder.clear()
-        (holder.update if isinstance(holder, set) else holder.extend)(saved)
-
-
-def _slots(holder: object) -> dict[types.MemberDescriptorType, object]:
-    classes = (each for each in type(holder).__mro__ if "__slots__" in vars(each))
-    slots = (slot for each in classes for slot in vars(each).values() if isinstance(slot, types.MemberDescriptorType))
-    return {slot: slot.__get__(holder) for slot in slots if hasattr(holder, slot.__name__)}
-
-
-def _reset_slots(holder: object, saved: Mapping[types.MemberDescriptorType, object]) -> None:
-    for slot in _slots(holder).keys() - saved.keys():
-        slot.__delete__(holder)
-    for slot, value in saved.items():
-        slot.__set__(holder, value)
+def _is_same_number(a: object, b: object) -> bool:
+    """Each reading makes new objects for positions and contents."""
+    return type(a) is type(b) and type(a) in (int, bytes) and a == b

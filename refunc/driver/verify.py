@@ -40,13 +40,7 @@ def _offenders(scope: Scope, keeps: Selector, copies_back: bool) -> Notes:
     found = scan.suspects(scope.module)
     writes = _own_writes(scope, found)
     kept = [node for node in writes if keeps(node)]
-    inside: Notes = {}
-    for node in found.higher_order:
-        flow = subgraphs.flow_of(node)
-        for reference in flow.bodies:
-            inner = Scope(subgraphs.body_of(reference), scope.fakes, subgraphs.mode_inside(node, scope.mode_at(node)))
-            for each, note in _offenders(inner, keeps, copies_back=reference is flow.backward).items():
-                inside[each] = f"{note}\n  inside `{node.name}`"
+    inside = _subgraph_offenders(scope, found.higher_order, keeps)
     allowed = {*kept, *(scan.write_backs(scope.module) if copies_back else ())}
     copies = [node for node in writes.keys() - allowed if _torch.aten_op(node.target) is torch.ops.aten.copy_.default]
     if copies and not inside:  # Whatever a subgraph writes is kept, then.
@@ -54,6 +48,17 @@ def _offenders(scope: Scope, keeps: Selector, copies_back: bool) -> Notes:
     if copies and kept:
         allowed.update(_beside(scope, copies, kept))
     return {node: writes[node] for node in sorted(writes.keys() - allowed, key=lambda n: scope.position[n])} | inside
+
+
+def _subgraph_offenders(scope: Scope, calls: list[Node], keeps: Selector) -> Notes:
+    notes: Notes = {}
+    for node in calls:
+        flow = subgraphs.flow_of(node)
+        for reference in flow.bodies:
+            inner = Scope(subgraphs.body_of(reference), scope.fakes, subgraphs.mode_inside(node, scope.mode_at(node)))
+            for write, note in _offenders(inner, keeps, copies_back=reference is flow.backward).items():
+                notes[write] = f"{note}\n  inside `{node.name}`"
+    return notes
 
 
 def _own_writes(scope: Scope, found: scan.Suspects) -> Notes:

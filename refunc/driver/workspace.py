@@ -1,4 +1,4 @@
-"""A private copy of the caller's graph, and the way from there back to the caller's type."""
+"""A private copy of the caller's graph, and the result as the caller's type."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import gc
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, ModuleCallEntry
 from torch.fx import GraphModule, Node
 
 from refunc import _torch
@@ -66,7 +66,8 @@ class Workspace:
         if example_inputs is None:
             self._given = {}
         examples.check_fit(self._given)
-        self._calls = [] if self.program is None else copy.deepcopy(self.program.module_call_graph)
+        calls = [] if self.program is None else self.program.module_call_graph
+        self._calls = [ModuleCallEntry(call.fqn, call.signature and copy.deepcopy(call.signature)) for call in calls]
         self._markers: module_calls.Markers | None = None
         self._mode, self._as_torch = mode, False
         self._is_edge = edge_dialect.is_edge(self.module)
@@ -129,7 +130,9 @@ class Workspace:
             uninterrupted(functools.partial(take_over, self.original, self.module, self.module.graph))
             return self.original
         if self._markers is not None and self._markers.needed:
-            updates = {each.state: each.value for each in signature.mutations(self.program, self.module, mutated)}
+            updates = {
+                mutation.state: mutation.value for mutation in signature.mutations(self.program, self.module, mutated)
+            }
             self._markers.remove(self.scope(), updates)
         if self._as_torch:
             provenance.complete(self.module, self._fakes)
@@ -143,7 +146,7 @@ class Workspace:
 
 
 def _subgraph_names(module: GraphModule) -> set[object]:
-    return {each.target for node in subgraphs.higher_order_nodes(module) for each in subgraphs.flow_of(node).bodies}
+    return {body.target for node in subgraphs.higher_order_nodes(module) for body in subgraphs.flow_of(node).bodies}
 
 
 def _drop_unused_subgraphs(module: GraphModule, ran: set[object]) -> None:
@@ -155,7 +158,7 @@ def _drop_unused_subgraphs(module: GraphModule, ran: set[object]) -> None:
 
 @contextlib.contextmanager
 def undone_on_failure(module: GraphModule) -> Iterator[None]:
-    """For edits to the module's own graph. Noting how it was costs a tenth of a copy."""
+    """For edits to the module's own graph. A checkpoint of it costs a tenth of a copy."""
     restore, attributes = _torch.checkpoint(module.graph), dict(vars(module))
 
     def undo() -> None:

@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch.export import ExportedProgram
 
 from refunc import _torch
+from refunc._torch import pytree
 from refunc.calls import public
 from refunc.decompose.policy import Policy
 from refunc.decompose.table import Table, read_table
+from refunc.driver import written_state
 from refunc.driver.exported_program import private_copy
 from refunc.driver.run import run_stage
-from refunc.errors import InputError, RefuncError, UnsupportedWriteError, brief
-from refunc.frontends import handover, optimizers, state_names, tracer_tables, training
-from refunc.frontends.dropout_fix import traced_truly
-from refunc.frontends.module_state import StateChanges
-from refunc.ir.modules import state_of
+from refunc.errors import FakeRunError, InputError, RefuncError, Unsupported, UnsupportedWriteError, check_torch_version
+from refunc.fallback import gate
+from refunc.fallback.export import TorchExport
+from refunc.ir.modules import recompile_all
 from refunc.ops.selection import Selection, read_selection
+from refunc.tracing import kept_composites, tables
+from refunc.tracing.early_decompositions import EarlyDecompositions
+from refunc.tracing.errors import explained
+from refunc.tracing.export import Call, Traced, traced
+from refunc.tracing.functions import HasBackward
+from refunc.tracing.trace import Level, Setting
 
 
 @public
@@ -31,7 +37,7 @@ def export(
     args: Sequence[object],
     kwargs: Mapping[str, object] | None = None,
     *,
-    dynamic_shapes: Any = None,
+    dynamic_shapes: _torch.DynamicShapes = None,
     strict: bool = False,
     preserve_module_call_signature: Sequence[str] = (),
     prefer_deferred_runtime_asserts_over_guards: bool = False,
@@ -47,148 +53,142 @@ def export(
         raise InputError(f"expected a torch.nn.Module to export; got {type(mod).__name__}")
     if not isinstance(args, list | tuple):
         raise InputError(f"`args` is a tuple of arguments; got {type(args).__name__}")
-    policy = Policy(read_table(decompositions), keep=None if keep is None else read_selection(keep, "keep"))
-    changes = StateChanges(mod, training.TrainingWatch())
-    stock = functools.partial(
-        torch.export.export,
-        mod,
-        tuple(args),
-        dict(kwargs or {}),
-        dynamic_shapes=dynamic_shapes,
-        preserve_module_call_signature=tuple(preserve_module_call_signature),
-        prefer_deferred_runtime_asserts_over_guards=prefer_deferred_runtime_asserts_over_guards,
-    )
-    program = None
-    with contextlib.suppress(training.Stop):
-        program = _exported(stock, changes, policy, strict=strict)
-    if program is None:
-        if strict or preserve_module_call_signature:
-            raise InputError("a training step takes neither `strict=True` nor `preserve_module_call_signature`")
-        step = training.Training(changes, decompositions)
-        with step.prepared(lambda: _trace(stock, changes, {}, strict=False)) as state:
-            policy = tracer_tables.for_recorded(decompositions, training=True, keep=policy.keep, guards=policy.guards)
-            program = _exported(stock, changes, policy, trained=state)
-        changes.fixed = step.fixed
-    changes.warn()
-    return program
+    call = Call(args, kwargs or {}, dynamic_shapes, prefer_deferred_runtime_asserts_over_guards)
+    setting = Setting(Level.PRE_DISPATCH, as_export=True, preserved=tuple(preserve_module_call_signature))
+    method = _Method(mod, call, setting, decompositions, keep)
+    return method.strict_program() if strict else method.program(method.trace(set()))
 
 
-def _exported(
-    stock: Callable[..., ExportedProgram],
-    changes: StateChanges,
-    policy: Policy,
-    *,
-    strict: bool = False,
-    trained: Sequence[torch.Tensor] | None = None,
-) -> ExportedProgram:
-    """For a training step, `trained` is the state beside the module's own."""
-    mod = changes.mod
-
-    def lowered(promoted: Mapping[str, torch.Tensor]) -> tuple[ExportedProgram, dict[str, torch.Tensor]]:
-        """The program, and the tensors that it writes though they are no buffers."""
-        with optimizers.around_steps(training.stop) if trained is None and not strict else contextlib.nullcontext():
-            traced = traced_truly(lambda: _trace(stock, changes, promoted, strict))
-        if trained is not None:
-            training.freeze(traced)
-        program = _functional(traced, policy)
-        constants = state_names.constants_of(traced)
-        return program, {name: constants[name] for name in state_names.written(program) if name in constants}
-
-    if strict:
-        _check_for_dynamo(stock, changes)
-    paths = state_names.paths_in(mod)
-    held = {str(index): tensor for index, tensor in enumerate(trained or ())}
-    promoted = state_names.for_buffers(held, paths, mod)
-    program, plain = lowered(promoted)
-    if plain and not strict:  # torch computes with a plain tensor for real, and would fix any number taken from it.
-        promoted = state_names.for_buffers(held | plain, paths, mod)
-        program, plain = lowered(promoted)
-    state_names.name_by_path(program, {*promoted, *plain, *state_names.constants_of(program)}, paths)
-    for name in state_names.written(program):
-        store = program.state_dict if name in program.state_dict else program.constants
-        store[name] = private_copy(store[name])
-    return program
+def export_programs(
+    mod: torch.nn.Module, calls: Mapping[str, Call], decompositions: Table | None, keep: Selection | None
+) -> dict[str, ExportedProgram]:
+    """A program for each method, in which every assignment to a tensor is a write, as another may read it."""
+    settings = {name: Setting(Level.PRE_DISPATCH, name, as_export=True, shares_state=True) for name in calls}
+    methods = {name: _Method(mod, call, settings[name], decompositions, keep) for name, call in calls.items()}
+    traces: dict[str, Traced | Exception] = {}
+    written: set[int] = set()
+    while pending := [name for name in methods if name not in traces or _has_fixed(traces[name], written)]:
+        with _naming(name := pending[0]):
+            traces[name] = result = methods[name].trace(written)
+        written |= result.trace.written if isinstance(result, Traced) else set()
+    own = {name: result for name, result in traces.items() if isinstance(result, Traced)}
+    for first, second in itertools.permutations(own, 2):
+        if own[first].trace.changes:
+            with _naming(f"{second}` after `{first}"):
+                own[first].attempt.check_beside(own[second])
+    programs = {}
+    for name, method in methods.items():
+        with _naming(name):
+            programs[name] = method.program(traces[name])
+    return programs
 
 
-def _functional(traced: ExportedProgram, policy: Policy) -> ExportedProgram:
-    try:
-        return run_stage(traced, None, policy).graph
-    except UnsupportedWriteError as refusal:
-        return run_stage(handover.functionalized_by_torch(traced, policy, refusal), None, policy).graph
-
-
-def _check_for_dynamo(stock: Callable[..., ExportedProgram], changes: StateChanges) -> None:
-    """A strict export drops what the model does to itself, so another trace has to show that."""
-    with contextlib.suppress(RefuncError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        _trace(stock, changes, {}, strict=False)
-    if changes.assigned:
-        raise UnsupportedWriteError(
-            f"the model assigns `{changes.assigned[0]}`, which a strict export forgets. "
-            "Write into it with copy_, or export with strict=False."
-        )
-
-
-def _trace(
-    stock: Callable[..., ExportedProgram], changes: StateChanges, promoted: Mapping[str, torch.Tensor], strict: bool
-) -> ExportedProgram:
-    try:
-        with changes.undone():
-            if strict:
-                return stock(strict=True)
-            changes.borrowed = promoted
-            for name, tensor in promoted.items():
-                changes.mod.register_buffer(name, tensor)
-            with _following(changes):
-                return stock(strict=False)
-    except RefuncError:
-        raise
-    except Exception as error:
-        if _torch.lost_a_tensor(error):
-            raise UnsupportedWriteError(
-                "torch.export lost track of a tensor, as it does under torch.func.grad. "
-                "Use refunc.aot_export_module, or compute that tensor with ordinary ops."
-            ) from error
-        raise InputError(f"torch.export could not trace the module ({brief(error)})") from error
+def _has_fixed(result: Traced | Exception, written: set[int]) -> bool:
+    return isinstance(result, Traced) and not written.isdisjoint(result.trace.fixed)
 
 
 @contextlib.contextmanager
-def _following(changes: StateChanges) -> Iterator[None]:
-    """The hooks run inside torch's trace, where the model's weights are fake and its changes are not yet undone."""
-    mod, real, depth = changes.mod, state_of(changes.mod), 0
-
-    def begin(*_: object) -> None:
-        nonlocal depth
-        depth += 1
-        if depth == 1:
-            # torch swaps the registered tensors alone, though the model's objects may hold the very same ones.
-            changes.watch.stand_ins = {id(real[name]): fake for name, fake in state_of(mod).items() if name in real}
-            changes.begin()
-
-    def finish(_mod: object, _args: object, results: object) -> object:
-        nonlocal depth
-        depth -= 1
-        if depth:
-            return results
-        results = changes.finish(results)
-        _overrule_assignments(changes)
-        return results
-
-    with mod.register_forward_pre_hook(begin, prepend=True), mod.register_forward_hook(finish), changes.watch:
+def _naming(method: str) -> Iterator[None]:
+    try:
         yield
+    except RefuncError as error:
+        raise type(error)(f"in `{method}`: {error}") from error.__cause__
 
 
-def _overrule_assignments(changes: StateChanges) -> None:
-    """torch copies the last value assigned to each buffer of the root, and can get it wrong. Make that a no-op."""
-    mod = changes.mod
-    for name in _torch.buffer_names(mod):
-        old = changes.before.values.get(name)
-        if getattr(mod, name) is old:
-            continue
-        if not isinstance(old, torch.Tensor):
+class _Method:
+    def __init__(
+        self, mod: torch.nn.Module, call: Call, setting: Setting, table: Table | None, keep: Selection | None
+    ) -> None:
+        self._mod, self._call, self._setting, self._table = mod, call, setting, table
+        self._policy = Policy(read_table(table), keep=None if keep is None else read_selection(keep, "keep"))
+
+    def trace(self, variables: set[int]) -> Traced | Exception:
+        """Or else the reason to fall back to torch."""
+        try:
+            return traced(self._mod, self._call, self._setting, variables)
+        except HasBackward:
+            pass
+        except (FakeRunError, Unsupported) as reason:
+            check_torch_version(reason)
+            return reason
+        return self._trace_step(variables)
+
+    def _trace_step(self, variables: set[int]) -> Traced:
+        if self._setting.preserved:
+            raise InputError("a training step takes neither `strict=True` nor `preserve_module_call_signature`")
+        early = EarlyDecompositions(tables.missed_by_tracers(self._table))
+        setting = dataclasses.replace(self._setting, level=Level.JOINT, around=early.applied)
+        try:
+            return traced(self._mod, self._call, setting, variables)
+        except FakeRunError as error:
+            raise explained(error.__cause__ or error, "the training step") from error.__cause__
+        except Unsupported as reason:
+            raise InputError(f"could not trace the training step. {reason} refunc.backend may take it.") from reason
+
+    def program(self, result: Traced | Exception) -> ExportedProgram:
+        if isinstance(result, Exception):
+            gate.allow(str(result), None)
+            with contextlib.suppress(HasBackward):
+                return self._by_torch(strict=False)
+            result = self._trace_step(set())
+        policy, program = self._policy, result.program
+        if result.attempt.tracer.setting.level is Level.JOINT:
+            kept_composites.restore(program.graph_module)
+            policy = tables.for_recorded(self._table, training=True, keep=policy.keep, guards=policy.guards)
+        program = self._finished(self._functional(program, policy, trusted=True))
+        result.attempt.inputs.verify_additional(program)
+        return program
+
+    def strict_program(self) -> ExportedProgram:
+        """Dynamo drops what the model does to itself, so another trace has to show that."""
+        result = self.trace(set())
+        if isinstance(result, Traced) and result.attempt.tracer.setting.level is Level.JOINT:
+            raise InputError("a training step takes neither `strict=True` nor `preserve_module_call_signature`")
+        if isinstance(result, Traced) and (assigned := [*result.trace.assigned, *result.trace.new_state.values()]):
             raise UnsupportedWriteError(
-                f"the model gives the buffer `{name}` its first value, which torch.export cannot describe. "
-                "Register it with a tensor of its full size."
+                f"the model assigns `{assigned[0]}`, which a strict export forgets. "
+                "Write into it with copy_, or export with strict=False."
             )
-        is_written = name in changes.assigned and not old.requires_grad
-        setattr(mod, name, old if is_written else old.detach())  # It must be the result of a call.
+        gate.allow("strict=True asks for Dynamo", None)
+        return self._by_torch(strict=True)
+
+    def _by_torch(self, *, strict: bool) -> ExportedProgram:
+        call, setting = self._call, self._setting
+        exporter = TorchExport(
+            self._mod,
+            setting.method,
+            call.args,
+            call.kwargs,
+            shares_state=setting.shares_state,
+            dynamic_shapes=call.dynamic_shapes,
+            strict=strict,
+            preserve_module_call_signature=setting.preserved,
+            prefer_deferred_runtime_asserts_over_guards=call.defers_guards,
+        )
+        return self._finished(exporter.program(lambda program: self._functional(program, self._policy)))
+
+    def _functional(self, program: ExportedProgram, policy: Policy, *, trusted: bool = False) -> ExportedProgram:
+        try:
+            return run_stage(program, None, policy, trusted=trusted).graph
+        except UnsupportedWriteError as refusal:
+            recompile_all(program.graph_module)
+            return run_stage(gate.functionalized_by_torch(program, policy, refusal), None, policy).graph
+
+    def _finished(self, program: ExportedProgram) -> ExportedProgram:
+        for name in written_state.written(program):
+            store = program.state_dict if name in program.state_dict else program.constants
+            store[name] = private_copy(store[name])
+        written_state.declare_for_runtime(program)
+        _torch.add_guard_code(program, _input_checks(pytree.tree_leaves((self._call.args, self._call.kwargs))))
+        return program
+
+
+def _input_checks(examples: Sequence[object]) -> list[str]:
+    """torch checks the sizes and the numbers. Python code can branch on these too."""
+    checks = []
+    for index, example in enumerate(examples):
+        if example is None:
+            checks.append(f"{_torch.guarded_argument(index)} is None")
+        elif isinstance(example, torch.Tensor):
+            checks.append(f"{_torch.guarded_argument(index)}.dtype == {example.dtype}")
+    return checks

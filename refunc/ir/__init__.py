@@ -1,1 +1,1 @@
-"""Tensors as data, and edits held aside."""
+"""Tensor metadata as plain data, and graph edits that are drafted before they are applied."""

@@ -50,8 +50,8 @@ def needed_calls(draft: Draft) -> list[Value]:
         value.live = True
     for value in reversed(draft.calls):
         if value.live:
-            for each in value.inputs:
-                each.live = True
+            for operand in value.inputs:
+                operand.live = True
     return [value for value in draft.calls if value.live]
 
 
@@ -60,7 +60,7 @@ def _set_arguments(draft: Draft, node: Node, given: Arguments, kwargs: Keywords)
     if node.op == "output":
         # `mapped` makes plain tuples, and the graph may return named ones.
         old, new = leaves(node.args, Node), leaves(args, Node)
-        if len(old) == len(new):
+        if len(old) == len(new) and node.args != ((),):  # A graph that is being recorded has no results yet.
             supply = iter(new)
             args = torch.fx.node.map_arg(node.args, lambda _: next(supply))
             for before, after in zip(old, new):
@@ -93,9 +93,9 @@ def _fetch(draft: Draft, path: str) -> Node:
 
 def _describe(draft: Draft, value: Value, node: Node) -> None:
     if value.origin is not None:
-        for key, entry in value.origin.meta.items():
+        for key, item in value.origin.meta.items():
             if key not in _NOT_PROVENANCE:
-                node.meta[key] = copy.copy(entry) if type(entry) in (dict, list) else entry
+                node.meta[key] = copy.copy(item) if type(item) in (dict, list) else item
     if not isinstance(value.info, torch.nn.Module):
         node.meta["val"] = _fake_value(draft, value, node)
     if value.annotations:
@@ -122,9 +122,9 @@ def _fake_value(draft: Draft, value: Value, node: Node) -> object:
 def _without_autocast(draft: Draft, value: Value, device: str) -> Node:
     """Autocast leaves `addmm_` alone but would cast `addmm`, so the call gets a region of its own."""
     inner = Graph()
-    slots = {each: inner.placeholder(f"arg{i}") for i, each in enumerate(dict.fromkeys(value.inputs))}
-    for each, slot in slots.items():
-        slot.meta["val"] = draft.fakes.materialize(each.info)
+    slots = {operand: inner.placeholder(f"arg{i}") for i, operand in enumerate(dict.fromkeys(value.inputs))}
+    for operand, slot in slots.items():
+        slot.meta["val"] = draft.fakes.materialize(operand.info)
     args, kwargs = mapped(lambda leaf: slots[leaf] if type(leaf) is Value else leaf, (value.args, value.kwargs))
     assert value.target is not None
     call = inner.call_function(value.target, args, kwargs)
@@ -134,7 +134,7 @@ def _without_autocast(draft: Draft, value: Value, device: str) -> Node:
     inner.output(tuple(results))
     body = draft.attribute(GraphModule(torch.nn.Module(), inner), None, "uncast")
     fetched = _fetch(draft, str(body.args[0]))
-    operands = (device, None, False, None, fetched, *(each.node for each in slots))
+    operands = (device, None, False, None, fetched, *(operand.node for operand in slots))
     region = draft.scope.graph.call_function(_torch.higher_order("wrap_with_autocast"), operands)
     region.meta.update(call.meta, val=tuple(result.meta["val"] for result in results))
     return region if several else _item(region, 0)

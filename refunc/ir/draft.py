@@ -30,7 +30,7 @@ _INPUTS: tuple[type[Value | Symbolic], ...] = (Value, *SYMBOLIC)
 
 
 def _has_floats(info: Info) -> bool:
-    return any(each.dtype.is_floating_point or each.dtype.is_complex for each in leaves(info, Layout))
+    return any(tensor.dtype.is_floating_point or tensor.dtype.is_complex for tensor in leaves(info, Layout))
 
 
 class Draft:
@@ -46,7 +46,7 @@ class Draft:
         self.claimed: set[Node] = set()  # Reused, or depended on as they stand.
         self.attributes: dict[str, torch.Tensor | torch.nn.Module] = {}
         self.replaced_attributes: dict[str, torch.nn.Module] = {}
-        self.values_change = False  # Whether writes stay in the graph, so that a copy cannot be made early, or shared.
+        self.values_change = False  # Some writes stay in the graph, so no copy may be made early, or shared.
         self.needs_grad: set[Node] = set()
         self.memo: dict[Hashable, Value] = {}
         self.origin: Node | None = None
@@ -83,17 +83,17 @@ class Draft:
     ) -> Value:
         """Draft a call whose result is known. Arguments may hold Values and raw SymInts."""
         variables = leaves((*args, kwargs) if kwargs else args, _INPUTS)
-        inputs = [each for each in variables if isinstance(each, Value)]
+        inputs = [variable for variable in variables if isinstance(variable, Value)]
         if len(inputs) < len(variables):
             args, kwargs = mapped(self._resolve, (args, kwargs))
             inputs = leaves((args, kwargs), Value)
         value = Value(info, self.anchor)
         value.target, value.args, value.kwargs, value.inputs = target, tuple(args), kwargs, inputs
         value.origin = self.origin
-        for each in inputs:
-            if each.anchor > value.anchor:
-                value.anchor = each.anchor
-            value.grad |= each.grad
+        for operand in inputs:
+            if operand.anchor > value.anchor:
+                value.anchor = operand.anchor
+            value.grad |= operand.grad
         if view_of is not None:
             value.base, value.unsure = view_of.owner, view_of.unsure
         if value.grad:
@@ -107,7 +107,7 @@ class Draft:
         result, shares = self.fakes.infer(target, swapped(args, "info"), swapped(kwargs, "info"))
         view_of = None
         if shares is not None:
-            view_of = [each for each in leaves((args, kwargs), Value) if type(each.info) is Layout][shares]
+            view_of = [leaf for leaf in leaves((args, kwargs), Value) if type(leaf.info) is Layout][shares]
         return self.call(target, args, kwargs, result, view_of)
 
     def reuse(self, node: Node, args: Arguments, kwargs: Keywords, info: Info, view_of: Value | None = None) -> Value:
@@ -138,13 +138,13 @@ class Draft:
         return self.memo[key]
 
     def unchanged(self, node: Node) -> Value:
-        """The node as it stands, which from now on neither it nor its parent views may change."""
+        """The node's value. From now on, neither the node nor the views above it may be rewired."""
         pending = [node]
         while pending:
-            each = pending.pop()
-            if each in self.spare and each not in self.claimed:
-                self.claimed.add(each)
-                pending += each.all_input_nodes if each not in self.rewired else ()
+            ancestor = pending.pop()
+            if ancestor in self.spare and ancestor not in self.claimed:
+                self.claimed.add(ancestor)
+                pending += ancestor.all_input_nodes if ancestor not in self.rewired else ()
         return self.existing(node)
 
     def attribute(self, content: torch.Tensor | torch.nn.Module, info: Info, stem: str) -> Value:

@@ -5,13 +5,15 @@ Each is differentiable and in core ATen, and does nothing where nothing is neede
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 import torch
 
 from refunc.errors import FakeRunError
 from refunc.ir.draft import Draft
-from refunc.ir.layout import Layout, described, layout
+from refunc.ir.fakes import infer_on_meta
+from refunc.ir.layout import Layout, layout
 from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope
 from refunc.ir.sizes import Int, depends_on_data, example, never_negative, same, same_shape
@@ -23,25 +25,33 @@ _CHANNELS_LAST = {4: (torch.channels_last, (0, 2, 3, 1)), 5: (torch.channels_las
 
 # Why a copy is made.
 STRIDES = "a reader depends on eager's strides"
+RESTORES = "the call that replaces an op may give other strides"
 APART = "an output must not share storage with an input or another output"
 ROOM = "a broadcast value has no room for the write"
 
 
 def view_layout(scope: Scope, op: Target, parent: Layout, *args: Argument) -> Layout | None:
     """The layout of a view of `parent`, or None if its strides do not allow that view."""
-    try:
-        if parent.static and not leaves(args, torch.SymInt):
-            meta = torch.empty(parent.offset + parent.span, dtype=parent.dtype, device="meta")
-            meta = meta.as_strided(parent.size, parent.stride, parent.offset)
-            view = described(op(meta.conj() if parent.conj else meta, *args))
-            return layout(
-                view.size, view.stride, view.offset, view.dtype, parent.device, view.conj, view.neg ^ parent.neg
-            )
-        if op is aten.view.default and _fails_in_example(scope, parent, leaves(args, (int, torch.SymInt))):
-            return None
-        return scope.fakes.infer(op, (parent, *args), {}).result
-    except (RuntimeError, ValueError, FakeRunError):
+    if parent.static and not leaves(args, torch.SymInt):
+        inferred = infer_on_meta(op, (parent, *args), {})
+        return inferred and inferred.result
+    if op is aten.view.default and _fails_in_example(scope, parent, leaves(args, (int, torch.SymInt))):
         return None
+    with contextlib.suppress(FakeRunError):
+        return scope.fakes.infer(op, (parent, *args), {}).result
+    return None
+
+
+def reshaped(scope: Scope, parent: Layout, size: Sequence[Int]) -> Layout | None:
+    if parent.is_contiguous:
+        return parent.at(size, parent.fresh(size).stride, parent.offset)
+    return view_layout(scope, aten.view.default, parent, list(size))
+
+
+def is_channels_last(layout: Layout) -> bool:
+    if layout.rank not in _CHANNELS_LAST or layout.dense.is_contiguous or 0 in layout.example.stride:
+        return False
+    return layout.dense.same_strides(layout.packed(_CHANNELS_LAST[layout.rank][1]))
 
 
 def _fails_in_example(scope: Scope, parent: Layout, size: Sequence[Int]) -> bool:
@@ -137,7 +147,7 @@ def copy(draft: Draft, value: Value, wanted: Layout, reason: str = STRIDES) -> V
         name, order = _CHANNELS_LAST[wanted.rank]
         formats.append((name, wanted.packed(order)))
     # Where both formats fit, the strides of the short dimensions tell which one a convolution sees.
-    formats.sort(key=lambda each: not same_shape(each[1].stride, wanted.stride))
+    formats.sort(key=lambda candidate: not same_shape(candidate[1].stride, wanted.stride))
     for name, result in formats:
         if result.same_strides(wanted):
             return clone(result, memory_format=name)
@@ -154,6 +164,9 @@ def restride(draft: Draft, value: Value, wanted: Layout, reason: str = STRIDES) 
     """The value with the strides of the dense layout `wanted`, copied only if they differ."""
     if has_strides(value, wanted):
         return value
+    made_by = value.owner
+    if reason is STRIDES and made_by.target and made_by.origin is draft.origin and not made_by.reason:
+        reason = RESTORES  # The value is the out-of-place form of the write at hand.
     if wanted.conj or wanted.neg:
         flip = aten._conj.default if wanted.conj else aten._neg_view.default
         plain = layout(wanted.size, wanted.stride, 0, wanted.dtype, wanted.device, False, wanted.conj and wanted.neg)
@@ -181,7 +194,7 @@ def as_complex(draft: Draft, pairs: Value) -> Value:
 
 
 def doubted(draft: Draft, value: Value) -> Value:
-    """The value, with strides that cannot be relied on. Its other users may go on relying on them."""
+    """The value, marked as having unknown strides. Its other users do not see the mark."""
     if value.target is None:
         copied = Value(value.info, value.anchor, value.node)
         copied.base, copied.grad = value.base, value.grad
@@ -196,7 +209,7 @@ def detach(draft: Draft, value: Value) -> Value:
 
 
 def untracked(draft: Draft, old: Value, new: Value) -> Value:
-    """`new`, with the gradient of `old`: what eager makes of a write that autograd does not see."""
+    """The values of `new` with the gradient of `old`, as after `with no_grad(): old.copy_(new)`."""
     new = detach(draft, new) if new.grad else new
     if not old.grad:
         return new

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import sympy
 import torch
+from torch.export.graph_signature import CustomObjArgument
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from refunc import _torch
 from refunc._torch import FakeTensor, FakeTensorMode
 from refunc.errors import FakeRunError, RefuncError, Unsupported, brief, check_torch_version
-from refunc.ir.layout import Layout, described, key_of
+from refunc.ir.layout import Layout, described, key_of, layout
 from refunc.ir.nested import leaves, mapped
 from refunc.ir.sizes import SYMBOLIC, Int
 
@@ -106,16 +109,59 @@ class Fakes:
     def infer(self, op: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> Inferred:
         """Run `op` on described arguments. Equal signatures cost one run."""
         key = op, key_of(args), key_of(kwargs) if kwargs else None
-        known = self.cache.get(key)
-        if known is None:
+        if key not in self.cache:
             symbolic = is_symbolic((args, kwargs))
-            args, kwargs = self.materialize((args, kwargs))
-            with self.quietly():
+            args, kwargs = self.materialize(mapped(_without_generator, (args, kwargs)))
+            with self.quietly(), _torch.fake_failures_unlogged():
                 result = self.run(lambda: op(*args, **kwargs), symbolic=symbolic)
-            tensors = leaves((args, kwargs), torch.Tensor)
-            shared = (i for i, tensor in enumerate(tensors) if share_storage(tensor, result))
-            known = self.cache[key] = Inferred(described(result), next(shared, None))
-        return known
+            self.cache[key] = _inferred(result, (args, kwargs))
+        return self.cache[key]
+
+
+def infer_on_meta(op: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> Inferred | None:
+    """`Fakes.infer` for static layouts on one device, in a small part of the time. None if the op fails.
+
+    For a view this is eager's own kernel. Another op's may choose other strides than its fake kernel does.
+    """
+    return _on_meta(op, _Keyed(key_of((args, kwargs)), args, kwargs), torch.get_default_dtype())
+
+
+@dataclass(frozen=True)
+class _Keyed:
+    key: Hashable
+    args: Sequence[object] = field(compare=False)
+    kwargs: Mapping[str, object] = field(compare=False)
+
+
+@functools.lru_cache(maxsize=1 << 12)  # The answer outlasts the graph, since a host lowers one program many times.
+def _on_meta(op: Callable[..., object], call: _Keyed, default_dtype: torch.dtype) -> Inferred | None:
+    def given(leaf: object) -> object:
+        if not isinstance(leaf, Layout):
+            return _META if isinstance(leaf, torch.device) else leaf
+        whole = torch.empty(leaf.offset + leaf.span, dtype=leaf.dtype, device=_META)
+        return _torch.set_lazy_bits(whole.as_strided(leaf.size, leaf.stride, leaf.offset), *leaf.bits)
+
+    def placed(leaf: object) -> object:
+        if not isinstance(leaf, Layout):
+            return leaf
+        return layout(leaf.size, leaf.stride, leaf.offset, leaf.dtype, device, *leaf.bits)
+
+    device = next((operand.device for operand in leaves(call.args, Layout)), _META)
+    with _torch.undispatched(), contextlib.suppress(Exception):
+        args, kwargs = mapped(given, (call.args, call.kwargs))
+        result, shares = _inferred(op(*args, **kwargs), (args, kwargs))
+        return Inferred(mapped(placed, result), shares)
+    return None
+
+
+def _without_generator(leaf: object) -> object:
+    """A program has only a name for its generator, and no layout depends on which one it is."""
+    return None if isinstance(leaf, CustomObjArgument) and leaf.class_fqn == "torch._C.Generator" else leaf
+
+
+def _inferred(result: object, arguments: object) -> Inferred:
+    shared = (index for index, tensor in enumerate(leaves(arguments, torch.Tensor)) if share_storage(tensor, result))
+    return Inferred(described(result), next(shared, None))
 
 
 def share_storage(a: object, b: object) -> bool:

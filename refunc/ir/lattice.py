@@ -70,7 +70,7 @@ def _candidates(total: int, term: Term, rest: Sequence[Term]) -> range:
         return range(term.low, term.high + 1)
     least, most = _reach(rest)
     low, high = max(term.low, -((most - total) // term.weight)), min(term.high, (total - least) // term.weight)
-    divisor = math.gcd(*(each.weight for each in rest))
+    divisor = math.gcd(*(other.weight for other in rest))
     if not divisor:
         return range(low, high + 1)
     common = math.gcd(divisor, term.weight)

@@ -27,7 +27,7 @@ class Mode(NamedTuple):
         return self.with_autocast(str(device), dtype if isinstance(dtype, torch.dtype) else None, bool(enabled))
 
     def with_autocast(self, device: str, dtype: torch.dtype | None = None, enabled: bool = True) -> Mode:
-        others = tuple(entry for entry in self.autocast if entry[0] != device)
+        others = tuple(setting for setting in self.autocast if setting[0] != device)
         return self._replace(autocast=(*others, (device, dtype)) if enabled else others)
 
     def casts(self, op: object) -> str | None:

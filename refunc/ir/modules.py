@@ -23,17 +23,17 @@ def _copy_subgraphs(module: torch.nn.Module) -> None:
     for name, child in children.items():
         if isinstance(child, GraphModule):
             children[name] = copy_module(child)
-        elif child is not None and any(isinstance(each, GraphModule) for each in child.modules()):
+        elif child is not None and any(isinstance(descendant, GraphModule) for descendant in child.modules()):
             children[name] = _torch.container_copy(child)
             _copy_subgraphs(children[name])
 
 
 def recompile_all(module: GraphModule) -> None:
     """Each graph once, though most GraphModules recompile their own children."""
-    containers = (each for each in module.modules() if not _torch.recompiles_its_children(each))
-    for each in (module, *(child for container in containers for child in container.children())):
-        if isinstance(each, GraphModule):
-            each.recompile()
+    containers = (descendant for descendant in module.modules() if not _torch.recompiles_its_children(descendant))
+    for submodule in (module, *(child for container in containers for child in container.children())):
+        if isinstance(submodule, GraphModule):
+            submodule.recompile()
 
 
 def take_over(module: GraphModule, edited: GraphModule, graph: Graph) -> None:

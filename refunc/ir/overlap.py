@@ -38,7 +38,7 @@ def overlaps_itself(layout: Layout) -> Answer:
         _can_sum(0, [(step, 1, count - 1), *((inner, 1 - n, n - 1) for n, inner in axes[:index])])
         for index, (count, step) in enumerate(axes)
     }
-    return next((each for each in (Answer.YES, Answer.UNKNOWN) if each in answers), Answer.NO)
+    return next((answer for answer in (Answer.YES, Answer.UNKNOWN) if answer in answers), Answer.NO)
 
 
 def may_overlap(a: Layout, b: Layout) -> bool:
@@ -94,7 +94,7 @@ def within(inner: Layout, parts: Sequence[Layout]) -> Answer:
     """Whether every element of `inner` lies in one of `parts`, at the example's sizes."""
     if inner.empty or any(part.same_elements(inner) for part in parts):
         return Answer.YES
-    if any(each.depends_on_data for each in (inner, *parts)):
+    if any(layout.depends_on_data for layout in (inner, *parts)):
         return Answer.UNKNOWN
     inner, parts = inner.example, [part.example for part in parts]
     reached, end = _bytes_of(inner)
@@ -127,7 +127,7 @@ def neighbours(layouts: Sequence[Layout]) -> Iterator[tuple[int, int]]:
     """The positions of each pair that may overlap, without trying every pair."""
     pairs: Iterator[tuple[int, int]] = itertools.combinations(range(len(layouts)), 2)
     if len(layouts) > 2:
-        stretches = [each for each in (_stretches(layouts), _phases(layouts)) if each]
+        stretches = [ranges for ranges in (_stretches(layouts), _phases(layouts)) if ranges]
         pairs = _meeting(min(stretches, key=_crowding)) if stretches else pairs
     return (pair for pair in pairs if may_overlap(layouts[pair[0]], layouts[pair[1]]))
 
@@ -136,20 +136,20 @@ Stretch = tuple[int, int]
 
 
 def _stretches(layouts: Sequence[Layout]) -> list[Stretch] | None:
-    return list(map(_bytes_of, layouts)) if all(each.static for each in layouts) else None
+    return list(map(_bytes_of, layouts)) if all(layout.static for layout in layouts) else None
 
 
 def _phases(layouts: Sequence[Layout]) -> list[Stretch] | None:
     """Where each lies within a row, if all are columns of one matrix."""
     rows = []
-    for each in layouts:
-        if not each.long_dims:
+    for layout in layouts:
+        if not layout.long_dims:
             return None
-        outer = max(each.long_dims, key=lambda dim: example(each.stride[dim]))
-        row = each.at([1 if dim == outer else n for dim, n in enumerate(each.size)], each.stride, each.offset)
+        outer = max(layout.long_dims, key=lambda dim: example(layout.stride[dim]))
+        row = layout.at([1 if dim == outer else n for dim, n in enumerate(layout.size)], layout.stride, layout.offset)
         if not row.static:
             return None
-        rows.append((example(each.stride[outer]) * each.dtype.itemsize, *_bytes_of(row)))
+        rows.append((example(layout.stride[outer]) * layout.dtype.itemsize, *_bytes_of(row)))
     period = math.gcd(*(step for step, _, _ in rows))
     if not period or any(start % period + stop - start > period for _, start, stop in rows):
         return None

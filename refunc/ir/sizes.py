@@ -26,8 +26,13 @@ def known(condition: bool | torch.SymBool) -> bool:
 
 
 def expression(n: Int) -> sympy.Expr:
-    """As it is wherever a tensor has elements."""
+    """The size as an expression that holds for tensors that are not empty: `s` for `max(1, s)`."""
     return sympy.Integer(n) if isinstance(n, int) else _torch.without_floors_at_one(n.node.expr)
+
+
+def is_plain_number(argument: object, value: float) -> bool:
+    """Whether it is that number, and no symbol or tensor."""
+    return isinstance(argument, int | float) and argument == value
 
 
 def same(a: Int, b: Int) -> bool:

@@ -99,19 +99,19 @@ class Symbols:
         raise Unsupported(f"No earlier node holds the size `{symbol}`. Export that dimension as static.")
 
     def _apply(self, function: Callable[..., Symbolic], *operands: Number | torch.dtype) -> Value:
-        numbers = tuple(each for each in operands if not isinstance(each, torch.dtype))
+        numbers = tuple(operand for operand in operands if not isinstance(operand, torch.dtype))
         with self._fakes.quietly():
-            info = function(*(getattr(each, "info", each) for each in numbers))
+            info = function(*(getattr(number, "info", number) for number in numbers))
         return self._call(function, numbers, {}, info)
 
 
 def held_by(infos: object) -> set[sympy.Basic]:
     """The expressions that can be read off these values."""
-    return {each.number.node.expr for info in leaves(infos, (Layout, *SYMBOLIC)) for each in _quantities(info)}
+    return {quantity.number.node.expr for info in leaves(infos, (Layout, *SYMBOLIC)) for quantity in _quantities(info)}
 
 
 def unreadable(infos: object) -> list[sympy.Symbol]:
-    """The symbols that these values hold only in a form that cannot be undone, such as s // 2."""
+    """The symbols that cannot be recovered from the sizes of these values, as `s` cannot from `s // 2`."""
     held = held_by(infos)
     missing = {symbol for expr in held for symbol in expr.free_symbols} - held
     return sorted((symbol for symbol in missing if symbol.is_integer and not _is_solvable(symbol, held)), key=str)

@@ -73,9 +73,9 @@ class Value:
 
 
 def swapped(arguments: Any, field: str) -> Any:
-    """The arguments, with this field of each Value in its place."""
+    """The arguments, with each Value replaced by its attribute `field`."""
     if not arguments:
         return arguments
     if type(arguments) is tuple and not any(map(isinstance, arguments, itertools.repeat(NESTING))):
-        return tuple([getattr(each, field) if type(each) is Value else each for each in arguments])
+        return tuple([getattr(argument, field) if type(argument) is Value else argument for argument in arguments])
     return map_aggregate(arguments, lambda leaf: getattr(leaf, field) if type(leaf) is Value else leaf)

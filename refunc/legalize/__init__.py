@@ -1,1 +1,1 @@
-"""Finding a way from a graph's ops to those of a backend, and cleaning up after it."""
+"""Lowering a graph to the ops, ranks and dtypes of a backend."""

@@ -2,51 +2,68 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 from torch import Tensor
 
 from refunc import _torch
 from refunc._torch import OpOverload
-from refunc.decompose.table import Entry
 from refunc.ir.nested import leaves, mapped
-from refunc.ir.sizes import same_shape
-from refunc.legalize.identities.common import HALVES, as_tensor, aten, cast, common_dtype, fits, spread
+from refunc.ir.sizes import same, same_shape
+from refunc.legalize.calls import by_position, packets
+from refunc.legalize.identities.common import (
+    HALVES,
+    as_tensor,
+    aten,
+    cast,
+    common_dtype,
+    fits,
+    rounded,
+    spread,
+)
+from refunc.legalize.identities.registry import Rule
 from refunc.ops import effects
 
-
-def _packets(names: str) -> frozenset[object]:
-    return frozenset(getattr(aten, name) for name in names.split())
-
-
-_COMPARISONS = _packets("eq ne lt le gt ge")
-_SCALING = _packets("mul div")
-_ARITHMETIC = _SCALING | _packets("add sub")
+_COMPARISONS = packets("eq ne lt le gt ge")
+# In half precision these read a second operand of one element at its own precision. All others round it first.
+_SCALING = packets("mul div floor_divide")
+_ARITHMETIC = packets("add sub mul div")
 # Their operands are first brought to the dtype of the result.
-_PROMOTING = _ARITHMETIC | _packets(
-    "rsub pow maximum minimum fmax fmin remainder fmod floor_divide atan2 hypot copysign bitwise_and bitwise_or "
-    "bitwise_xor clamp clamp_min clamp_max where cat sum cumsum prod cumprod"
+_PROMOTING = (
+    _ARITHMETIC
+    | _SCALING
+    | packets(
+        "rsub pow maximum minimum fmax fmin remainder fmod atan2 hypot copysign bitwise_and bitwise_or "
+        "bitwise_xor clamp clamp_min clamp_max where cat sum cumsum prod cumprod"
+    )
 )
-_LOGICAL = _packets("logical_and logical_or logical_xor logical_not")
+_LOGICAL = packets("logical_and logical_or logical_xor logical_not")
 # These only move or order values, so any dtype that holds the values will do.
-_MOVING = _COMPARISONS | _packets(
+_MOVING = _COMPARISONS | packets(
     "view reshape permute expand slice select unsqueeze squeeze cat flip repeat constant_pad_nd split_with_sizes clone "
     "index index_select gather embedding slice_scatter select_scatter where full maximum minimum amax amin argmax "
     "argmin topk sort"
 )
 # An overflow in a narrow integer is what is left of the result in a wide one.
-_WRAPPING = _packets("add sub mul neg abs sum cumsum mm bmm bitwise_and bitwise_or bitwise_xor index_put scatter_add")
+_WRAPPING = packets("add sub mul neg abs sum cumsum mm bmm bitwise_and bitwise_or bitwise_xor index_put scatter_add")
 _SELECTORS = ("condition", "mask", "index", "indices")
+_VALUES = ("self", "other", "exponent")
 _NUMBERS = (bool, int, float, torch.SymInt, torch.SymFloat)
 # From an overload that takes a number to the one that takes a tensor.
-_WITH_TENSORS = {"Scalar": "Tensor", "Scalar_mode": "Tensor_mode", "Tensor_Scalar": "Tensor_Tensor"}
+_WITH_TENSORS = {
+    "Scalar": "Tensor",
+    "Scalar_Tensor": "Tensor",
+    "Scalar_mode": "Tensor_mode",
+    "Tensor_Scalar": "Tensor_Tensor",
+}
 
 Named = dict[str, object]
 
 
-def promotions(op: OpOverload) -> list[Entry]:
-    """Entries that spell out what the call does to its operands, and then call the op or another overload of it."""
+def promotions(op: OpOverload) -> list[Rule]:
+    """Rules that spell out what the call does to its operands, and then call the op or another overload of it."""
     if op.namespace != "aten" or effects.is_random(op):
         return []
     packet, found = op.overloadpacket, list[Callable[[OpOverload, Named], object]]()
@@ -56,37 +73,37 @@ def promotions(op: OpOverload) -> list[Entry]:
         found += [_other_overload] * (packet in _ARITHMETIC) + [_numbers_as_tensors]
     if packet in _PROMOTING | _COMPARISONS | _LOGICAL and torch.Tag.pointwise in op.tags:
         found.append(_broadcast)
-    return [_as_entry(op, each) for each in found]
+    return [_as_rule(op, rewrite) for rewrite in found]
 
 
-def widenings(op: OpOverload) -> list[Entry]:
-    """Entries that call the op in a wider dtype, where that gives the same."""
+def widenings(op: OpOverload) -> list[Rule]:
+    """Rules that call the op in a wider dtype, where that gives the same."""
     applies = op.overloadpacket in _MOVING | _WRAPPING or _takes_any_float(op)
-    if not applies or op.overloadpacket is aten._to_copy or effects.is_random(op):
+    if not applies or op in (aten._to_copy.default, aten.view.dtype) or effects.is_random(op):
         return []
-    return [_as_entry(op, each) for each in (_in_float32, _in_int32, _in_int64)]
+    small = (torch.bool, torch.uint8, torch.int8, torch.int16)
+    narrower = {_in_float32: (*HALVES, *small), _in_int32: small, _in_int64: (*small, torch.int32)}
+    return [_as_rule(op, rewrite, dtypes) for rewrite, dtypes in narrower.items()]
 
 
 def _takes_any_float(op: OpOverload) -> bool:
     """`grid_sampler_2d` rounds its coordinates, which shows."""
-    return torch.Tag.core in op.tags and op.overloadpacket not in _packets("as_strided empty_strided grid_sampler_2d")
+    return torch.Tag.core in op.tags and op.overloadpacket not in packets("as_strided empty_strided grid_sampler_2d")
 
 
-def _as_entry(op: OpOverload, function: Callable[[OpOverload, Named], object]) -> Entry:
-    def entry(*args: object, **kwargs: object) -> object:
-        return function(op, effects.by_name(op, args, kwargs))
+def _as_rule(
+    op: OpOverload, rewrite: Callable[[OpOverload, Named], object], dtypes: Collection[torch.dtype] = ()
+) -> Rule:
+    @functools.wraps(rewrite)
+    def by_name(*args: object, **kwargs: object) -> object:
+        return rewrite(op, effects.by_name(op, args, kwargs))
 
-    entry.__name__ = function.__name__.lstrip("_")
-    return entry
+    return Rule(op, by_name, dtypes=dtypes)
 
 
 def _called(op: OpOverload, named: Mapping[str, object]) -> Tensor:
-    rest, args = dict(named), []
-    for argument in _torch.schema(op).arguments:
-        if argument.kwarg_only or argument.name not in rest:
-            break
-        args.append(rest.pop(argument.name))
-    return op(*args, **rest)
+    args, kwargs = by_position(op, named)
+    return op(*args, **kwargs)
 
 
 def _operands(named: Named) -> list[Tensor]:
@@ -94,10 +111,21 @@ def _operands(named: Named) -> list[Tensor]:
 
 
 def _converted(named: Named, convert: Callable[[Tensor], Tensor]) -> Named:
-    def each(leaf: object) -> object:
+    def converted(leaf: object) -> object:
         return convert(leaf) if isinstance(leaf, Tensor) else leaf
 
-    return {name: value if name in _SELECTORS else mapped(each, value) for name, value in named.items()}
+    return {name: value if name in _SELECTORS else mapped(converted, value) for name, value in named.items()}
+
+
+def _reads_scalar(op: OpOverload, named: Named, result: Tensor) -> bool:
+    other = named.get("other")
+    is_scalar = not isinstance(other, Tensor) or same(other.numel(), 1)
+    return op.overloadpacket in _SCALING and result.dtype in HALVES and is_scalar
+
+
+def _rounds_quotient(op: OpOverload, named: Named) -> bool:
+    """Then one more rounding on the way may change the result by a whole step."""
+    return op.overloadpacket is aten.floor_divide or bool(named.get("rounding_mode"))
 
 
 def _computed_in(op: OpOverload, named: Named, result: Tensor) -> torch.dtype | None:
@@ -107,8 +135,9 @@ def _computed_in(op: OpOverload, named: Named, result: Tensor) -> torch.dtype | 
         return common_dtype(named["self"], named["other"])  # type: ignore[arg-type]
     if packet in _LOGICAL:
         return torch.bool
-    if packet in _SCALING and result.dtype in HALVES and any(e.dtype != result.dtype for e in operands if not e.dim()):
-        return torch.float32  # The kernel reads a scalar at its own precision.
+    other = named.get("other")
+    if _reads_scalar(op, named, result) and isinstance(other, Tensor) and other.dtype is not result.dtype:
+        return torch.float32
     if packet in _PROMOTING:
         return result.dtype
     of_integers = len(operands) == 1 and not (operands[0].is_floating_point() or operands[0].is_complex())
@@ -118,9 +147,9 @@ def _computed_in(op: OpOverload, named: Named, result: Tensor) -> torch.dtype | 
 def _promoted(op: OpOverload, named: Named) -> object:
     result = _called(op, named)
     dtype = _computed_in(op, named, result)
-    if dtype is None or all(each.dtype is dtype for each in _operands(named)):
+    if dtype is None or all(tensor.dtype is dtype for tensor in _operands(named)):
         return NotImplemented
-    return cast(_called(op, _converted(named, lambda each: cast(each, dtype))), result.dtype)
+    return cast(_called(op, _converted(named, lambda tensor: cast(tensor, dtype))), result.dtype)
 
 
 def _with_tensors(op: OpOverload) -> OpOverload | None:
@@ -152,8 +181,10 @@ def _numbers_as_tensors(op: OpOverload, named: Named) -> object:
     result, other = _called(op, named), _with_tensors(op)
     dtype = _computed_in(op, named, result)
     assert dtype is not None and other is not None
-    if dtype in HALVES and op.overloadpacket not in _COMPARISONS and not all(_is_normal(n, dtype) for n in numbers):
-        dtype = torch.float32
+    if _reads_scalar(op, named, result) and (
+        _rounds_quotient(op, named) or not _is_normal(named["other"], result.dtype)
+    ):
+        dtype = dtype if isinstance(named["other"], Tensor) else torch.float32
     tensors = {name: as_tensor(named[name], result, dtype) for name in names}  # type: ignore[arg-type]
     return cast(_called(other, named | tensors), result.dtype)
 
@@ -165,22 +196,24 @@ def _is_normal(number: object, dtype: torch.dtype) -> bool:
 
 def _broadcast(op: OpOverload, named: Named) -> object:
     """Operands of one dtype, since the rank of a tensor has a say in type promotion."""
-    shape, tensors = _called(op, named).shape, leaves(named, Tensor)
-    if all(same_shape(each.shape, shape) for each in tensors) or len({each.dtype for each in _operands(named)}) > 1:
+    result, tensors = _called(op, named), leaves(named, Tensor)
+    if _rounds_quotient(op, named) and _reads_scalar(op, named, result):
+        return NotImplemented
+    shape = result.shape
+    if (
+        all(same_shape(tensor.shape, shape) for tensor in tensors)
+        or len({tensor.dtype for tensor in _operands(named)}) > 1
+    ):
         return NotImplemented
     return _called(op, mapped(lambda leaf: spread(leaf, shape) if isinstance(leaf, Tensor) else leaf, named))
 
 
-def _scalars(op: OpOverload, named: Named) -> list[object]:
-    """The numbers that take part as values."""
-    valued = (each.name for each in _torch.schema(op).arguments if str(each.type) in ("number", "Tensor"))
-    return [named[name] for name in valued if isinstance(named.get(name), _NUMBERS)]
-
-
-def _rounds_on_the_way(op: OpOverload, named: Named) -> bool:
-    """A comparison rounds its number and a division its quotient, and either may change the result by a whole step."""
-    compares = op.overloadpacket in _COMPARISONS and bool(_scalars(op, named))
-    return compares or bool(named.get("rounding_mode")) or _is_root(op, named)
+def _are_numbers_in(dtype: torch.dtype, op: OpOverload, named: Named) -> bool:
+    """Whether an integer or boolean dtype holds the numbers that take part as values."""
+    valued = (argument.name for argument in _torch.schema(op).arguments if str(argument.type) in ("number", "Tensor"))
+    numbers = [named[name] for name in valued if isinstance(named.get(name), _NUMBERS)]
+    in_range = all(isinstance(n, int) and (n in (0, 1) if dtype is torch.bool else fits(n, dtype)) for n in numbers)
+    return in_range and not isinstance(named.get("alpha"), bool)
 
 
 def _is_root(op: OpOverload, named: Named) -> bool:
@@ -190,11 +223,10 @@ def _is_root(op: OpOverload, named: Named) -> bool:
 
 def _holds(wide: torch.dtype, narrow: torch.dtype, op: OpOverload, named: Named) -> bool:
     """Whether the call gives the same in the wider dtype."""
-    packet, numbers = op.overloadpacket, _scalars(op, named)
+    packet = op.overloadpacket
     if narrow.is_floating_point or narrow.is_complex:
-        return narrow in HALVES and wide is torch.float32 and not _rounds_on_the_way(op, named)
-    in_range = all(isinstance(n, int) and (n in (0, 1) if narrow is torch.bool else fits(n, narrow)) for n in numbers)
-    if not in_range or isinstance(named.get("alpha"), bool) or narrow.itemsize >= wide.itemsize:
+        return narrow in HALVES and wide is torch.float32 and not (_rounds_quotient(op, named) or _is_root(op, named))
+    if not _are_numbers_in(narrow, op, named) or narrow.itemsize >= wide.itemsize:
         return False
     if wide.is_floating_point:
         return packet in _MOVING or (narrow is torch.bool and packet in (aten.add, aten.mul, aten.index_put))
@@ -203,15 +235,26 @@ def _holds(wide: torch.dtype, narrow: torch.dtype, op: OpOverload, named: Named)
 
 def _widened_to(wide: torch.dtype, op: OpOverload, named: Named) -> object:
     asked = named.get("dtype")
-    dtypes = {each.dtype for each in _operands(named)} | ({asked} if isinstance(asked, torch.dtype) else set())
-    if not dtypes - {wide} or not all(_holds(wide, each, op, named) for each in dtypes - {wide}):
+    dtypes = {tensor.dtype for tensor in _operands(named)} | ({asked} if isinstance(asked, torch.dtype) else set())
+    if not dtypes - {wide} or not all(_holds(wide, dtype, op, named) for dtype in dtypes - {wide}):
         return NotImplemented
     if len(dtypes) > 1 and (torch.Tag.pointwise in op.tags or not dtypes <= {*HALVES, wide}):
         return NotImplemented  # Promotion comes first.
     results = _called(op, named)
-    found = _called(op, _converted(named, lambda each: cast(each, wide)) | ({"dtype": wide} if asked else {}))
+    named = _with_rounded_numbers(op, named, next(iter(dtypes - {wide})))
+    found = _called(op, _converted(named, lambda tensor: cast(tensor, wide)) | ({"dtype": wide} if asked else {}))
+    return _cast_like(found, results)
+
+
+def _with_rounded_numbers(op: OpOverload, named: Named, dtype: torch.dtype) -> Named:
+    if dtype not in HALVES or op.overloadpacket not in (_PROMOTING | _COMPARISONS) - _SCALING:
+        return named
+    return {name: rounded(value, dtype) if name in _VALUES else value for name, value in named.items()}
+
+
+def _cast_like(found: Tensor, results: object) -> object:
     if isinstance(results, list | tuple):
-        return [each if like is None else cast(each, like.dtype) for each, like in zip(found, results)]
+        return [part if like is None else cast(part, like.dtype) for part, like in zip(found, results)]
     return cast(found, results.dtype) if isinstance(results, Tensor) else NotImplemented
 
 

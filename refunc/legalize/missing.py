@@ -1,4 +1,4 @@
-"""The error for a graph with no way down, and the fewest ops that a backend would have to add for it."""
+"""The fewest ops that a backend would have to add for a graph that cannot be lowered."""
 
 from __future__ import annotations
 
@@ -6,12 +6,10 @@ from collections.abc import Collection, Iterable
 
 import networkx as nx
 import torch
-from torch.fx import Node
 
 from refunc import _torch
-from refunc.decompose.fragments import DECOMPOSED_FROM
-from refunc.errors import DecompositionError, op_name, source_line
-from refunc.legalize.search import Goal, Search, Way
+from refunc.errors import op_name
+from refunc.legalize.search import Goal, Rewrite, Search
 
 _KEPT = 24  # The problem is NP-hard, so each call keeps only its smallest sets.
 _MOST_RECORDINGS = 500  # After these, a call that is not solved yet counts as one to add.
@@ -19,110 +17,73 @@ _MOST_RETRIES = 5
 Additions = list[frozenset[str]]
 
 
-class NoWayDown(DecompositionError):
-    """Some calls cannot be lowered to a backend's ops."""
-
-    unreachable: list[str]  # The ops that are left.
-    additions: list[str]  # Empty if no set was found.
-
-
-def no_way_down(search: Search, left: list[Node]) -> NoWayDown:
-    groups: dict[str, list[Node]] = {}
-    for node in left:
-        groups.setdefault(op_name(node.target), []).append(node)
-    lines = [f"cannot legalize the graph: no way leads from {len(groups)} of its ops to those in `ops`"]
-    for name, nodes in groups.items():
-        lines.append(f"  {name}, {len(nodes)} call{'s' * (len(nodes) > 1)}")
-        if source := next(filter(None, map(source_line, nodes)), None):
-            lines.append(f"    {source}")
-        if chain := next((_chain(node) for node in nodes if DECOMPOSED_FROM in node.meta), None):
-            lines.append("    from " + " > ".join(chain))
-    lines.append("Add each to `ops`, or give an entry for it, or for an op before it, in `decompositions`.")
-    if additions := _additions(search, left):
-        lines.append(f"The fewest ops found that would open a way: {', '.join(additions)}")
-    error = NoWayDown("\n".join(lines))
-    error.unreachable, error.additions = list(groups), additions
-    return error
-
-
-def _chain(node: Node) -> list[str]:
-    return [*(step.op for step in node.meta.get(DECOMPOSED_FROM, ())), op_name(node.target)]
-
-
-def _additions(search: Search, left: list[Node]) -> list[str]:
-    """What the search never failed on, such as `cond`, has to be added itself."""
-    chains = [_chain(node) for node in left]
-    roots = {chain[0] for chain in chains}
-    stuck = [goal for goal in search.stuck.values() if op_name(goal.target) in roots]
-    found, searched = _fewest_ops(search, stuck), {op_name(goal.target) for goal in stuck}
-    return sorted({*found, *(chain[-1] for chain in chains if chain[0] not in searched)}) if found or not stuck else []
-
-
-def _fewest_ops(search: Search, stuck: Collection[Goal]) -> list[str]:
-    """Empty if every set that is found would hold a prim."""
-    graph = _failures(search, stuck)
-    found = _smallest_set(graph, stuck)
+def fewest_ops(search: Search, stuck: Collection[Goal], graph: nx.DiGraph[Goal | Rewrite]) -> list[str]:
+    """`graph` holds the `failures`. The result is empty if every set found would hold a prim, or a wide dtype."""
+    found = _smallest_set(search, graph, stuck)
     # A call that the search gave up on may need no op of its own, once the others are there.
-    unsure = {op_name(each.target) for each in graph if isinstance(each, Goal) and not graph.out_degree(each)}
+    unsure = {op_name(goal.target) for goal in graph if isinstance(goal, Goal) and not graph.out_degree(goal)}
     for name in sorted(unsure.intersection(found)) if 1 < len(found) <= _MOST_RETRIES else ():
-        if search.would_do(fewer := [each for each in found if each != name], stuck):
+        fewer = [other for other in found if other != name]
+        wider = search.variant(added=fewer)
+        if all(op_name(goal.target) in fewer or wider.lowers(goal) for goal in stuck):
             found = fewer
     return found
 
 
-def _smallest_set(graph: nx.DiGraph[Goal | Way], stuck: Collection[Goal]) -> list[str]:
+def _smallest_set(search: Search, graph: nx.DiGraph[Goal | Rewrite], stuck: Collection[Goal]) -> list[str]:
     ranks: dict[str, int] = {}
-    for goal in sorted((each for each in graph if isinstance(each, Goal)), key=lambda goal: len(goal.path)):
+    for goal in sorted((vertex for vertex in graph if isinstance(vertex, Goal)), key=lambda goal: len(goal.path)):
         is_core = torch.Tag.core in getattr(goal.target, "tags", ())
         ranks.setdefault(op_name(goal.target), len(goal.path) + (0 if is_core else 100))
 
     def smallest(sets: Iterable[frozenset[str]]) -> Additions:
         """Among sets of one size, core ops come first, and then those near the graph's own."""
         kept: Additions = []
-        for each in sorted(set(sets), key=lambda ops: (len(ops), sum(map(ranks.__getitem__, ops)), sorted(ops))):
-            if len(kept) < _KEPT and not any(other <= each for other in kept):
-                kept.append(each)
+        for names in sorted(set(sets), key=lambda ops: (len(ops), sum(map(ranks.__getitem__, ops)), sorted(ops))):
+            if len(kept) < _KEPT and not any(other <= names for other in kept):
+                kept.append(names)
         return kept
 
-    def for_all(goals: Iterable[Goal | Way]) -> Additions:
+    def for_all(goals: Iterable[Goal | Rewrite]) -> Additions:
         combined: Additions = [frozenset()]
         for goal in goals:
             combined = smallest(a | b for a in combined for b in options[goal])
         return combined
 
-    options: dict[Goal | Way, Additions] = {vertex: [] for vertex in graph}
+    options: dict[Goal | Rewrite, Additions] = {vertex: [] for vertex in graph}
+    itself = {goal: _itself(search, goal) for goal in graph if isinstance(goal, Goal)}
     pending = dict.fromkeys(nx.dfs_postorder_nodes(graph))
     while pending:
         del pending[vertex := next(iter(pending))]
-        if isinstance(vertex, Way):
+        if isinstance(vertex, Rewrite):
             sets = for_all(graph.successors(vertex))
         else:
-            below = (each for way in graph.successors(vertex) for each in options[way])
-            sets = smallest([*options[vertex], *_itself(vertex), *below])
+            below = (names for rewrite in graph.successors(vertex) for names in options[rewrite])
+            sets = smallest([*options[vertex], *itself[vertex], *below])
         if sets != options[vertex]:
             options[vertex] = sets
             pending.update(dict.fromkeys(graph.predecessors(vertex)))
     return sorted(next(iter(for_all(stuck)), ()))
 
 
-def _itself(goal: Goal) -> Additions:
+def _itself(search: Search, goal: Goal) -> Additions:
     is_prim = isinstance(goal.target, _torch.OpOverload) and goal.target.namespace == "prims"
-    return [] if is_prim else [frozenset([op_name(goal.target)])]
+    return [] if is_prim or search.is_ruled_out(goal) else [frozenset([op_name(goal.target)])]
 
 
-def _failures(search: Search, stuck: Collection[Goal]) -> nx.DiGraph[Goal | Way]:
-    """The calls with no way down, and their ways. The search left a way at its first such call; this goes on."""
-    graph: nx.DiGraph[Goal | Way] = nx.DiGraph()
+def failures(search: Search, stuck: Collection[Goal]) -> nx.DiGraph[Goal | Rewrite]:
+    """The calls with no lowering, and their rewrites. The search left each at its first such call; this goes on."""
+    graph: nx.DiGraph[Goal | Rewrite] = nx.DiGraph()
     graph.add_nodes_from(stuck)
     pending, limit = list(stuck), search.recordings + _MOST_RECORDINGS
     for goal in pending:
-        for way in list(search.graph.successors(goal)) if goal.solved else ():
-            graph.add_edge(goal, way)
-            for call in search.graph.successors(way):
+        for rewrite in list(search.graph.successors(goal)) if goal.solved else ():
+            graph.add_edge(goal, rewrite)
+            for call in search.graph.successors(rewrite):
                 assert isinstance(call, Goal)
                 if search.recordings < limit:
                     search.solve(call)
-                if call.way is None:
+                if call.rewrite is None:
                     pending += [] if call in graph else [call]
-                    graph.add_edge(way, call)
+                    graph.add_edge(rewrite, call)
     return graph

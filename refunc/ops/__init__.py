@@ -1,1 +1,1 @@
-"""What one call does."""
+"""What one call does: its writes, its views, its functional form and its fake value."""

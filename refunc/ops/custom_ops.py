@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from refunc import _torch
-from refunc._torch import OpOverload
+from refunc._torch import Named, OpOverload
 from refunc.errors import Unsupported
 from refunc.ir import emit
 from refunc.ir.draft import Draft
@@ -17,7 +17,7 @@ from refunc.ir.nested import leaves, mapped
 from refunc.ir.value import Value
 from refunc.ops import effects, relay
 from refunc.ops.higher_order.kernels import for_copying
-from refunc.ops.out_of_place import Form, Named, unpacked
+from refunc.ops.out_of_place import Form, unpacked
 
 
 @dataclass(frozen=True)
@@ -65,19 +65,23 @@ def with_fixed_strides(draft: Draft, value: Value, layout: Layout) -> Value:
 
 def by_wrapping(draft: Draft, op: OpOverload, named: Named) -> Form:
     spec = effects.signature(op)
-    values = leaves(named, Value) + [each.whole for each in leaves(named, Part)]
-    differentiated = draft.scope.modes.after(draft.now).grad and any(each.grad for each in values)
+    _check_no_gradient(draft, op, named)
+    shared = [name for name, value in named.items() if name in spec.written or leaves(value, Part)]
+    if _torch.auto_functionalizer(op) is None or not set(shared) <= set(spec.written):
+        new = iter(by_wrapping(draft, relay.RELAY, relay.relayed(op, named, shared)).written["written"])
+        written = {name: mapped(lambda tensor: tensor and next(new), named[name]) for name in shared}
+        return Form(written, [None] * len(spec.returns))
+    read = {name: value for name, value in (dict(spec.defaults) | named).items() if name not in spec.written}
+    return (_with_new_outs if torch.Tag.out in op.tags else _on_copies)(draft, op, named, read)
+
+
+def _check_no_gradient(draft: Draft, op: OpOverload, named: Named) -> None:
+    values = leaves(named, Value) + [part.whole for part in leaves(named, Part)]
+    differentiated = draft.scope.modes.after(draft.now).grad and any(value.grad for value in values)
     if differentiated and not effects.writes_unseen_by_autograd(op):
         raise Unsupported(
             f"Its functional form would lose the derivative of {op}. Give a decomposition for it in the table."
         )
-    shared = [name for name, value in named.items() if name in spec.written or leaves(value, Part)]
-    if _torch.auto_functionalizer(op) is None or not set(shared) <= set(spec.written):
-        new = iter(by_wrapping(draft, relay.RELAY, relay.relayed(op, named, shared)).written["written"])
-        written = {name: mapped(lambda each: each and next(new), named[name]) for name in shared}
-        return Form(written, [None] * len(spec.returns))
-    read = {name: value for name, value in (dict(spec.defaults) | named).items() if name not in spec.written}
-    return (_with_new_outs if torch.Tag.out in op.tags else _on_copies)(draft, op, named, read)
 
 
 def _with_new_outs(draft: Draft, op: OpOverload, named: Named, kwargs: Named) -> Form:
@@ -106,7 +110,7 @@ def _on_copies(draft: Draft, op: OpOverload, named: Named, kwargs: Named) -> For
             view = target.layout
             if not view.same_elements(target.whole.layout):
                 geometry = {"size": list(view.size), "stride": list(view.stride), "storage_offset": view.offset}
-                kwargs.update({f"{prefix}_{key}": each for key, each in geometry.items()})
+                kwargs.update({f"{prefix}_{key}": number for key, number in geometry.items()})
         elif target is not None:
             bases.append(for_copying(draft, target))
         kwargs[f"{prefix}_base_index"] = index
@@ -117,7 +121,7 @@ def _on_copies(draft: Draft, op: OpOverload, named: Named, kwargs: Named) -> For
         target = named.get(name)
         if name in lists:
             kwargs[f"_{name}_length"] = None if target is None else len(target)
-            places[name] = [place(f"_{name}_{index}", each) for index, each in enumerate(target or ())]
+            places[name] = [place(f"_{name}_{index}", tensor) for index, tensor in enumerate(target or ())]
         else:
             places[name] = place(f"_{name}", target)
     call = draft.infer(_torch.higher_order("auto_functionalized_v2"), op, **kwargs, _all_bases=bases)

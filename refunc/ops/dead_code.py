@@ -15,7 +15,7 @@ from refunc.ops.effects import Kind
 
 def must_run(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object], *, generator: bool = True) -> bool:
     """`must_stay`, for a call that is no node yet."""
-    if generator and effects.is_random(op):
+    if generator and effects.is_random(op, args, kwargs):
         return True
     return not _torch.schema(op).returns or effects.call_writes(op, args, kwargs) or _torch.has_side_effect(op)
 
@@ -31,8 +31,10 @@ def must_stay(node: Node, *, generator: bool = True) -> bool:
     if effects.kind_of(node) is not Kind.HIGHER_ORDER:
         return effects.kind_of(node) is not Kind.PURE
     if bodies := subgraphs.flow_of(node).bodies:
-        calls = (each for body in bodies for each in subgraphs.body_of(body).graph.nodes if each.op.startswith("call"))
-        return any(must_stay(each, generator=generator) for each in calls)
+        calls = (
+            inner for body in bodies for inner in subgraphs.body_of(body).graph.nodes if inner.op.startswith("call")
+        )
+        return any(must_stay(call, generator=generator) for call in calls)
     return node.meta.get("val") is None or subgraphs.rule_of(node).kernel is not None
 
 
@@ -59,8 +61,8 @@ def lost_to_torch(module: GraphModule, *, retrace: bool) -> Node | None:
 
     A retrace runs every call, and only loses the random ops.
     """
-    for each in subgraphs.all_modules(module):
-        kept = live_nodes(each.graph, (lambda node: must_stay(node, generator=False)) if retrace else Node.is_impure)
-        if lost := next((node for node in each.graph.nodes if node not in kept and must_stay(node)), None):
+    for body in subgraphs.all_modules(module):
+        kept = live_nodes(body.graph, (lambda node: must_stay(node, generator=False)) if retrace else Node.is_impure)
+        if lost := next((node for node in body.graph.nodes if node not in kept and must_stay(node)), None):
             return lost
     return None

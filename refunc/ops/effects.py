@@ -6,13 +6,13 @@ import enum
 import functools
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch.fx import GraphModule, Node
 
 from refunc import _torch
-from refunc._torch import OpOverload
+from refunc._torch import Kwargs, OpOverload
 from refunc.errors import Unsupported, UnsupportedWriteError, refusal
 from refunc.ir.modes import SWITCHES
 from refunc.ir.nested import leaves
@@ -35,6 +35,10 @@ _UPDATING_OPERATORS = {
     )
 }  # fmt: skip
 _PURE_BUILTINS = {getattr, len, round, abs, min, max, int, float, bool, divmod, pow, slice, tuple, list}
+_TRAINING_BY_DEFAULT: dict[object, bool] = {
+    getattr(torch.nn.functional, name): name.startswith("dropout")
+    for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
+}
 
 
 class Kind(enum.Enum):
@@ -45,9 +49,13 @@ class Kind(enum.Enum):
     UNKNOWN = enum.auto()
 
 
+class Traceable(functools.partial):
+    """A function of the caller's that may be run on fake tensors, to see what it does."""
+
+
 class Signature(NamedTuple):
     names: tuple[str, ...]
-    defaults: Mapping[str, Any]
+    defaults: Kwargs
     written: tuple[str, ...]  # By the schema, with `out` arguments first.
     outs: tuple[str, ...]
     returns: tuple[str | None, ...]  # For each result, the written argument that it is.
@@ -133,6 +141,12 @@ def writes_unseen_by_autograd(op: OpOverload) -> bool:
     return op.namespace not in ("aten", "prims") and bool(signature(op).written) and not _torch.has_own_derivative(op)
 
 
+def packet_of(node: Node) -> _torch.OpOverloadPacket | None:
+    """The node's ATen op, or None if it is any other kind of call."""
+    op = _torch.aten_op(node.target)
+    return op.overloadpacket if op is not None and op.namespace == "aten" else None
+
+
 def is_foreach(op: OpOverload) -> bool:
     return op.name().startswith("aten::_foreach_")
 
@@ -156,8 +170,25 @@ def check_sizes(scope: Scope, node: Node, op: OpOverload) -> None:
             )
 
 
-def is_random(op: OpOverload) -> bool:
-    return signature(op).random
+def is_random(op: OpOverload, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None) -> bool:
+    """Whether the call advances the generator. Without arguments, whether any call of the op may."""
+    if not (signature(op).random and (args or kwargs)):
+        return signature(op).random
+    named = {**signature(op).defaults, **by_name(op, args, kwargs or {})}
+    is_off = any(_is_zero(named.get(switch)) for switch in ("dropout_p", "dropout", "train", "training"))
+    return not (is_off or is_inactive_dropout(op, args, kwargs or {}))
+
+
+def is_inactive_dropout(target: object, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+    """Whether this call of an op, or of a function of torch's, is a dropout that returns its argument."""
+    if target not in _TRAINING_BY_DEFAULT and not traits.has(target, Trait.DROPOUT):
+        return False
+    named = {"training": _TRAINING_BY_DEFAULT.get(target), **dict(zip(("input", "p", "train"), args)), **kwargs}
+    return _is_zero(named.get("p")) or _is_zero(named.get("train", named["training"]))
+
+
+def _is_zero(number: object) -> bool:
+    return isinstance(number, int | float) and number == 0
 
 
 def is_transform(target: object) -> bool:
@@ -211,16 +242,20 @@ def _kind_of_function(target: object) -> Kind:
         return Kind.TRACEABLE if op.namespace != "aten" and _torch.is_composite(op) else Kind.PURE
     if isinstance(target, _torch.HigherOrderOperator):
         return Kind.HIGHER_ORDER
-    if isinstance(target, _torch.OpOverloadPacket) or target in _UPDATING_OPERATORS:
+    if isinstance(target, _torch.OpOverloadPacket | Traceable) or target in _UPDATING_OPERATORS:
         return Kind.TRACEABLE
     module = _torch.home_of(target)
-    if target in _PURE_BUILTINS or target in SWITCHES or _torch.is_size_arithmetic(target) or is_transform(target):
-        return Kind.PURE
-    if module in ("_operator", "math") and target not in (operator.delitem, getattr(operator, "call", None)):
-        return Kind.PURE
-    if module == "executorch.exir.memory":  # Allocation markers.
-        return Kind.PURE
-    return Kind.TRACEABLE if module.split(".")[0] == "torch" else Kind.UNKNOWN
+    return (
+        Kind.PURE if _is_pure(target, module) else Kind.TRACEABLE if module.split(".")[0] == "torch" else Kind.UNKNOWN
+    )
+
+
+def _is_pure(function: object, module: str) -> bool:
+    if function in _PURE_BUILTINS or function in SWITCHES or _torch.is_size_arithmetic(function):
+        return True
+    if module in ("_operator", "math"):
+        return function not in (operator.delitem, getattr(operator, "call", None))
+    return is_transform(function) or module == "executorch.exir.memory"  # That holds allocation markers.
 
 
 def _kind_of_module(module: torch.nn.Module) -> Kind:
@@ -259,10 +294,14 @@ def looks_like_write(node: Node) -> bool:
         if any(_may_be_called(op, node) for op in _torch.overloads(packet)):
             return True
     elif name in ("batch_norm", "instance_norm"):
-        statistics = leaves([node.args[1:3], node.kwargs.get("running_mean")], Node)
-        switches = (*node.args[5:6], node.kwargs.get("training"), node.kwargs.get("use_input_stats"))
-        return bool(statistics) and any(switches)
+        return _updates_statistics(node)
     return name.endswith("_") or any(node.kwargs.get(option) for option in ("out", "inplace", "max_norm"))
+
+
+def _updates_statistics(norm: Node) -> bool:
+    statistics = leaves([norm.args[1:3], norm.kwargs.get("running_mean")], Node)
+    switches = (*norm.args[5:6], norm.kwargs.get("training"), norm.kwargs.get("use_input_stats"))
+    return bool(statistics) and any(switches)
 
 
 def _may_be_called(op: OpOverload, node: Node) -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 
 from refunc import _torch
-from refunc._torch import OpOverload
+from refunc._torch import Named, OpOverload
 from refunc.errors import Unsupported
 from refunc.ir import emit
 from refunc.ir.draft import Draft
@@ -21,7 +21,7 @@ from refunc.ir.value import Argument, Value
 from refunc.ops import effects, traits
 from refunc.ops.custom_ops import by_wrapping, can_wrap
 from refunc.ops.known_results import known_result
-from refunc.ops.out_of_place import Form, Named, by_foreach_variant, by_variant, variant_arguments, variant_of
+from refunc.ops.out_of_place import Form, by_foreach_variant, by_variant, variant_arguments, variant_of
 from refunc.ops.traits import Trait
 
 aten = torch.ops.aten
@@ -194,7 +194,7 @@ def _batch_norm(draft: Draft, op: OpOverload, named: Named) -> Form:
     operands = (named["input"], named.get("weight"), named.get("bias"), mean or var, var or mean)
     form = aten._native_batch_norm_legit_functional.default
     args = (*operands, named.get("training", True), momentum, eps)
-    known = known_result(form, args, [each.info for each in operands if each is not None])
+    known = known_result(form, args, [operand.info for operand in operands if operand is not None])
     call = draft.call(form, args, {}, known.result) if known else draft.infer(form, *args)
     written = {name: draft.item(call, 3 + index) for index, name in enumerate(traits.STATISTICS)}
     count = len(effects.signature(op).returns)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping, Sequence
 
 import torch
 
 from refunc import _torch
 from refunc._torch import OpOverload
-from refunc.ir.fakes import Inferred, share_storage
-from refunc.ir.layout import Layout, described, layout, layout_of
+from refunc.ir.fakes import Inferred, infer_on_meta, share_storage
+from refunc.ir.layout import Layout, described, layout
 from refunc.ir.nested import leaves, mapped
 from refunc.ir.sizes import SYMBOLIC, same_shape
 from refunc.ops import effects, traits
@@ -40,45 +39,56 @@ def known_result(op: OpOverload, args: Sequence[object], tensors: Sequence[objec
     return Inferred((first.dense, nothing, nothing), None)
 
 
-def static_view(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> Inferred | None:
-    """Eager's own kernel on a meta tensor takes a small part of the time that the fake mode does."""
-    plain = op.is_view and not (_torch.is_composite(op) or traits.has(op, Trait.READS_STORAGE))
-    if not (plain and isinstance(args[0], torch.Tensor)):
-        return None
-    source = layout_of(args[0])
-    if not source.static or any(source.bits) or leaves((args[1:], kwargs), (torch.Tensor, *SYMBOLIC)):
-        return None
-    with _torch.undispatched(), contextlib.suppress(RuntimeError, IndexError):  # The fake kernel gives the error.
-        whole = torch.empty(source.offset + source.span, dtype=source.dtype, device="meta")
-        result = op(whole.as_strided(source.size, source.stride, source.offset), *args[1:], **kwargs)
-        if leaves(result, torch.Tensor) and all(share_storage(each, whole) for each in leaves(result, torch.Tensor)):
-            on_meta = described(result)
-            return Inferred(
-                mapped(lambda e: layout(e.size, e.stride, e.offset, e.dtype, source.device, *e.bits), on_meta), 0
-            )
+def result_by_rule(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> Inferred | None:
+    """Eager's own kernel on meta tensors takes a small part of the time that the fake mode does."""
+    if op.is_view and not (_torch.is_composite(op) or traits.has(op, Trait.READS_STORAGE)):
+        return _static_view(op, *described((args, kwargs)))
+    if torch.Tag.pointwise in op.tags and op.namespace == "aten" and not _torch.is_composite(op):
+        return _dynamic_pointwise(op, *described((args, kwargs)))
     return None
+
+
+def _static_view(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> Inferred | None:
+    source = args[0]
+    if not isinstance(source, Layout) or not source.static or any(source.bits):
+        return None
+    inferred = None if leaves((args[1:], kwargs), (Layout, *SYMBOLIC)) else infer_on_meta(op, args, kwargs)
+    return inferred and Inferred(inferred.result, 0)
+
+
+def _dynamic_pointwise(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> Inferred | None:
+    """On contiguous operands of one shape, only the dtype is in question, and two elements show that."""
+    operands = leaves((args, kwargs), Layout)
+    if not operands or (first := operands[0]).static or leaves((args, kwargs), (torch.memory_format, *SYMBOLIC)):
+        return None
+    if effects.signature(op).written or any(first.bits) or any(operand != first for operand in operands):
+        return None
+    small = first.is_contiguous and infer_on_meta(
+        op, *mapped(lambda leaf: leaf.fresh([2]) if type(leaf) is Layout else leaf, (args, kwargs))
+    )
+    if not small or small.shares is not None or type(small.result) is not Layout:
+        return None
+    return Inferred(layout(first.size, first.stride, 0, small.result.dtype, first.device), None)
 
 
 def _is_usual(whole: Sequence[Layout], per_channel: Sequence[Layout]) -> bool:
     first = whole[0]
     if first.device.type != "cpu" or first.rank < 2 or any(e.dtype is not first.dtype for e in (*whole, *per_channel)):
         return False
-    packed = all(same_shape(each.stride, first.contiguous.stride) for each in whole)
-    return packed and all(same_shape(each.size, first.size[1:2]) for each in per_channel)
+    packed = all(same_shape(tensor.stride, first.contiguous.stride) for tensor in whole)
+    return packed and all(same_shape(statistic.size, first.size[1:2]) for statistic in per_channel)
 
 
-def can_repeat(op: OpOverload, result: object, arguments: Sequence[torch.Tensor], shares: int | None) -> bool:
+def can_repeat(result: object, arguments: Sequence[torch.Tensor], shares: int | None) -> bool:
     """Whether layouts say all that there is to say of this result, so that an equal call needs no kernel."""
-    if effects.signature(op).returns == ("self",):
-        return result is arguments[0]
     parts = leaves(result, torch.Tensor)
     if not parts or leaves(result, (int, float, *SYMBOLIC)):
         return False
-    if any(_torch.carries_facts(each) or _torch.is_zero_tensor(each) for each in parts):
+    if any(_torch.carries_facts(part) or _torch.is_zero_tensor(part) for part in parts):
         return False
     if not set(map(id, parts)).isdisjoint(map(id, arguments)):
         return False
     if shares is not None:
-        return all(share_storage(each, arguments[shares]) for each in parts)
+        return all(share_storage(part, arguments[shares]) for part in parts)
     storages = set(map(_torch.storage_id, parts))
     return len(storages) == len(parts) and storages.isdisjoint(map(_torch.storage_id, arguments))

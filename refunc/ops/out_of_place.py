@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from refunc import _torch
-from refunc._torch import OpOverload
+from refunc._torch import Named, OpOverload
 from refunc.errors import FakeRunError
 from refunc.ir import emit
 from refunc.ir.draft import Draft
@@ -22,7 +22,6 @@ from refunc.ops.traits import Trait
 
 aten = torch.ops.aten
 
-Named = dict[str, Any]  # Arguments by name. The op's schema gives their types.
 Parameter = torch.Argument
 
 _OPTIONS = ("dtype", "layout", "device", "pin_memory")
@@ -56,8 +55,13 @@ def variant_of(op: OpOverload) -> Variant | None:
 def _candidates(op: OpOverload) -> list[OpOverload]:
     name = op.overloadpacket.__name__
     stem = f"__{name[3:]}" if name.startswith("__i") else name if name.endswith("__") else name.removesuffix("_")
-    packets = [getattr(aten, each) for each in (stem, f"{stem}_functional") if hasattr(aten, each)]
-    return [each for packet in packets for each in _torch.overloads(packet) if not effects.signature(each).written]
+    packets = [getattr(aten, spelling) for spelling in (stem, f"{stem}_functional") if hasattr(aten, spelling)]
+    return [
+        overload
+        for packet in packets
+        for overload in _torch.overloads(packet)
+        if not effects.signature(overload).written
+    ]
 
 
 def _differing_defaults(pairs: list[tuple[Parameter, Parameter]]) -> Named:
@@ -102,7 +106,7 @@ def by_variant(draft: Draft, op: OpOverload, named: Named) -> Form:
     if spec.random and type(target) is Value and not spec.outs:  # Samples follow the target's layout.
         named = named | {spec.written[0]: emit.restride(draft, target, target.layout.dense)}
     if traits.has(variant.op, Trait.NO_DERIVATIVE):
-        named = mapped(lambda each: emit.detach(draft, each) if type(each) is Value and each.grad else each, named)
+        named = _detached(draft, named)
     args, kwargs = variant_arguments(variant, named)
     if spec.outs and type(target) is Value:
         kwargs |= _options_of_out(draft, variant, args, kwargs, target.layout)
@@ -119,12 +123,18 @@ def by_variant(draft: Draft, op: OpOverload, named: Named) -> Form:
     return _several_results(draft, op, variant.op, call, named)
 
 
+def _detached(draft: Draft, named: Named) -> Named:
+    return mapped(lambda leaf: emit.detach(draft, leaf) if type(leaf) is Value and leaf.grad else leaf, named)
+
+
 def by_foreach_variant(draft: Draft, op: OpOverload, named: Named) -> Form:
     """The variant gives all its results a gradient if one requires it, so a mixed call goes one by one."""
-    if not any(each.grad for each in leaves(named, Value)) or not draft.scope.modes.after(draft.now).grad:
+    if not any(operand.grad for operand in leaves(named, Value)) or not draft.scope.modes.after(draft.now).grad:
         return by_variant(draft, op, named)
     calls = one_by_one(named)
-    if isinstance(named.get("scalars"), Value) or all(any(each.grad for each in leaves(one, Value)) for one in calls):
+    if isinstance(named.get("scalars"), Value) or all(
+        any(operand.grad for operand in leaves(one, Value)) for one in calls
+    ):
         return by_variant(draft, op, named)
     (name,) = effects.signature(op).written
     return Form({name: leaves([by_variant(draft, op, one).written[name] for one in calls], Value)}, [])
@@ -132,8 +142,8 @@ def by_foreach_variant(draft: Draft, op: OpOverload, named: Named) -> Form:
 
 def one_by_one(named: Named) -> list[Named]:
     """The arguments of a foreach op, for each of its tensors alone."""
-    lists = {name: each for name, each in named.items() if isinstance(each, list | tuple)}
-    return [named | dict(zip(lists, ([each] for each in row))) for row in zip(*lists.values())]
+    lists = {name: argument for name, argument in named.items() if isinstance(argument, list | tuple)}
+    return [named | dict(zip(lists, ([item] for item in row))) for row in zip(*lists.values())]
 
 
 def _several_results(draft: Draft, op: OpOverload, variant: OpOverload, call: Value, named: Named) -> Form:
@@ -176,7 +186,7 @@ def _options_of_out(draft: Draft, variant: Variant, args: list[Argument], kwargs
     open_dtype = "dtype" in names and effects.by_name(variant.op, args, kwargs).get("dtype") is None
     if not open_dtype or len(args) > names.index("dtype"):
         return {}
-    source = next((each.layout.dtype for each in leaves(args, Value)), out.dtype)
+    source = next((operand.layout.dtype for operand in leaves(args, Value)), out.dtype)
     return {"dtype": out.dtype} if source != out.dtype and source.is_complex <= out.dtype.is_complex else {}
 
 
@@ -185,19 +195,19 @@ def _flag_doubtful_strides(
 ) -> None:
     """Fake strides are wrong for some ops, so trust them only where no kernel could choose otherwise."""
     if isinstance(value, list) or isinstance(target, list):
-        for each, its_target in zip(leaves(value, Value), leaves(target, Value)):
-            each.unsure = its_target.unsure or not its_target.layout.same_strides(each.layout)
+        for result, its_target in zip(leaves(value, Value), leaves(target, Value)):
+            result.unsure = its_target.unsure or not its_target.layout.same_strides(result.layout)
         return
     info = value.layout
     if len(info.long_dims) < 2 or not same_shape(info.size, target.layout.size):
         return
     if info.is_contiguous and _is_plain(op, variant) and all(map(_is_packed, call.inputs)):
         return
-    operands = [each for each in call.inputs if each.is_tensor]
+    operands = [operand for operand in call.inputs if operand.is_tensor]
     if torch.Tag.pointwise not in variant.tags:
         value.unsure = bool(operands)
     elif effects.signature(op).outs:
-        value.unsure = not all(_agrees_in_order(each, info) for each in operands)
+        value.unsure = not all(_agrees_in_order(operand, info) for operand in operands)
     else:
         value.unsure = not _sets_the_order(target, info)
 

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator, Mapping
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from refunc import _torch
 from refunc.errors import FakeRunError, InputError, UnsupportedWriteError, located
@@ -23,10 +24,14 @@ from refunc.ops.stored_values import Screen
 from refunc.ops.traits import Trait
 
 _VARIABLE = (Layout, *SYMBOLIC, int, float)
+_ATTENTION_KERNELS = [
+    [SDPBackend.MATH, *fused]
+    for fused in ([], [SDPBackend.FLASH_ATTENTION], [SDPBackend.EFFICIENT_ATTENTION], [SDPBackend.CUDNN_ATTENTION])
+]
 
 
 def lacks_values(module: GraphModule) -> bool:
-    nodes = (node for each in subgraphs.all_modules(module) for node in each.graph.nodes)
+    nodes = (node for body in subgraphs.all_modules(module) for node in body.graph.nodes)
     return any("val" not in node.meta and _needs_value(node) for node in nodes)
 
 
@@ -40,8 +45,8 @@ def update_values(scope: Scope, examples: Mapping[Node, object], weights: Mappin
 
     The `examples` count for their strides, and the `weights` for their shapes, dtypes and classes too.
     """
-    inputs = {slot: each for slot, each in examples.items() if _has_other_strides(slot, each)}
-    inputs |= {slot: each for slot, each in weights.items() if _is_another_weight(slot, each)}
+    inputs = {slot: example for slot, example in examples.items() if _has_other_strides(slot, example)}
+    inputs |= {slot: weight for slot, weight in weights.items() if _is_another_weight(slot, weight)}
     if not (inputs or lacks_values(scope.module) or holds_stale_values(scope)):
         return False
     _Propagation(scope.renewed(), inputs).run({**weights, **examples})
@@ -67,7 +72,9 @@ def was_traced_under(scope: Scope, mode: Mode) -> bool:
 def _inner_scopes(scope: Scope) -> Iterator[Scope]:
     for node in subgraphs.higher_order_nodes(scope.module):
         mode = subgraphs.mode_inside(node, scope.mode_at(node))
-        yield from (Scope(subgraphs.body_of(each), scope.fakes, mode) for each in subgraphs.flow_of(node).bodies)
+        yield from (
+            Scope(subgraphs.body_of(reference), scope.fakes, mode) for reference in subgraphs.flow_of(node).bodies
+        )
 
 
 def _has_other_strides(slot: Node, example: object) -> bool:
@@ -77,7 +84,7 @@ def _has_other_strides(slot: Node, example: object) -> bool:
     before, now = layout_of(traced), layout_of(example)
     if before.static:
         return now.static and not before.same_strides(now)
-    traced_order, order = ([dim for dim in each.order if dim in now.long_dims] for each in (before, now))
+    traced_order, order = ([dim for dim in layout.order if dim in now.long_dims] for layout in (before, now))
     if now.example.is_dense != before.is_dense or order != traced_order:
         raise InputError(f"the example input for `{slot.name}` does not fit: the graph was traced with other strides")
     return False
@@ -131,8 +138,16 @@ class _Checker:
         call, stored = record.described_call(self.scope, node), self.scope.info(node)
         key = _Checker, record.callee(self.scope, node), self.scope.mode_at(node), key_of((call, stored))
         if key not in self.scope.fakes.cache:
-            self.scope.fakes.cache[key] = self._gives(node, call, stored)
+            self.scope.fakes.cache[key] = self._gives(node, call, stored) or self._gave(node, call, stored)
         return self.scope.fakes.cache[key]
+
+    def _gave(self, node: Node, call: record.Call, stored: object) -> bool:
+        """The strides of attention follow `sdpa_kernel`. Later views rest on those under which it was traced."""
+        for kernels in _ATTENTION_KERNELS if traits.has(node, Trait.CHOOSES_KERNEL) else ():
+            with sdpa_kernel(kernels):
+                if self._gives(node, call, stored):
+                    return True
+        return False
 
     def _gives(self, node: Node, call: record.Call, stored: object) -> bool:
         fakes, function = self.scope.fakes, record.as_function(self.scope, node)
@@ -142,8 +157,8 @@ class _Checker:
                 found = described(fakes.run(lambda: function(*arguments), symbolic=is_symbolic(call)))
         except FakeRunError:
             return True  # Nothing better is known.
-        if node.meta.get("unbacked_bindings") or any(each.depends_on_data for each in leaves(found, Layout)):
-            return _agree(*(mapped(_without_sizes_from_data, each) for each in (stored, found)), strides=False)
+        if node.meta.get("unbacked_bindings") or any(layout.depends_on_data for layout in leaves(found, Layout)):
+            return _agree(*(mapped(_without_sizes_from_data, value) for value in (stored, found)), strides=False)
         return _agree(stored, found, strides=_has_true_fake_strides(self.scope, node))
 
     def _fits_subgraphs(self, node: Node) -> bool:
@@ -156,13 +171,13 @@ class _Checker:
             pairs += [(slot, info(operand)) for slot, operand in shared if isinstance(operand, Node)]
             if flow.runs is not subgraphs.Runs.REPEATEDLY and not node.meta.get("unbacked_bindings"):
                 pairs += zip(subgraphs.results_of(body), self.scope.parts(node))
-        inner = ((each.meta.get("val"), outer) for each, outer in pairs if isinstance(each, Node))
+        inner = ((slot.meta.get("val"), outer) for slot, outer in pairs if isinstance(slot, Node))
         return all(_agree(layout_of(a), b, strides=False) for a, b in inner if torch.is_tensor(a))
 
 
 def _can_run(node: Node) -> bool:
     """A fake value is a layout here, which says too little of a subclass."""
-    values = leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)], torch.Tensor)
+    values = leaves([tensor.meta.get("val") for tensor in (node, *node.all_input_nodes)], torch.Tensor)
     foreign = effects.is_transform(node.target) or node.target in SWITCHES or effects.kind_of(node) is Kind.UNKNOWN
     return not (foreign or any(map(_torch.is_subclass, values)))
 
@@ -177,9 +192,8 @@ def _without_sizes_from_data(leaf: object) -> object:
 def _has_true_fake_strides(scope: Scope, node: Node) -> bool:
     """A trace on real tensors, which has no shape environment, knows better than the fake kernels of most ops."""
     op = _torch.aten_op(node.target)
-    if scope.fakes.shape_env is None and not (op and (op.is_view or traits.is_elementwise(op))):
-        return False
-    return not traits.has(node, Trait.FAKE_STRIDES_DIFFER)
+    is_simple = op is not None and (op.is_view or traits.is_elementwise(op))
+    return scope.fakes.shape_env is not None or (is_simple and not traits.has(node, Trait.FAKE_STRIDES_DIFFER))
 
 
 class _Propagation:
@@ -260,15 +274,13 @@ class _Propagation:
         is_new = "val" not in node.meta
         self._store(node, self._owned(given))
         value = node.meta["val"]
-        if (is_new or node in self.changed) and any(getattr(each, "requires_grad", False) for each in sources):
+        if (is_new or node in self.changed) and any(getattr(source, "requires_grad", False) for source in sources):
             value.requires_grad_(value.is_floating_point() or value.is_complex())
 
     def _result(self, node: Node) -> object:
         inner_changed = bool(subgraphs.name_of(node)) and self._run_subgraphs(node)
         if "val" not in node.meta:
-            holds = not self.everything or subgraphs.name_of(node) or "unbacked_bindings" in node.meta
-            given = holds and "example_value" in node.meta and self.changed.isdisjoint(node.all_input_nodes)
-            return self._owned(node.meta["example_value"]) if given else self._call(node)
+            return self._owned(node.meta["example_value"]) if self._example_holds(node) else self._call(node)
         if self.changed.isdisjoint(node.all_input_nodes) and not inner_changed:
             rerun = self.everything and _can_run(node) and "unbacked_bindings" not in node.meta
             if not rerun and self.checker.follows(node):
@@ -282,18 +294,17 @@ class _Propagation:
             return self._call(node)
         return self._owned(node.meta["val"])
 
+    def _example_holds(self, node: Node) -> bool:
+        trusted = not self.everything or bool(subgraphs.name_of(node)) or "unbacked_bindings" in node.meta
+        return trusted and "example_value" in node.meta and self.changed.isdisjoint(node.all_input_nodes)
+
     def _call(self, node: Node) -> object:
         args, kwargs = _torch.map_nodes((node.args, node.kwargs), self.live.__getitem__)
         if effects.kind_of(node) is Kind.UNKNOWN:
             raise effects.unknown_effects(node)
         if not node.users and self._gives_nothing(node, leaves((args, kwargs), torch.Tensor)):
             return node.meta.get("val")
-        if (
-            "val" in node.meta
-            and args
-            and traits.has(node, Trait.MAY_BE_INACTIVE)
-            and not record.inspect(self.scope.renewed(), node).calls()
-        ):
+        if "val" in node.meta and args and effects.is_inactive_dropout(node.target, args, kwargs):
             return args[0]  # As eager does. With symbolic sizes, torch 2.13 would copy it.
         for reference in effects.subgraph_references(node):  # A copy of a graph has no code yet.
             subgraphs.body_of(reference).recompile()

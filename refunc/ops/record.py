@@ -62,7 +62,7 @@ class Recording:
     def known_symbols(self) -> set[sympy.Symbol]:
         """Those that the arguments hold, and those that the calls bring."""
         given = symbols.held_by([value.info for value in self.inputs])
-        return {each for expr in given for each in expr.free_symbols}.union(
+        return {symbol for expr in given for symbol in expr.free_symbols}.union(
             *(c.bindings or () for c in self.draft.calls)
         )
 
@@ -126,9 +126,13 @@ def record(
 def draft_on(graph: Graph, fakes: Fakes) -> Draft:
     """A draft for the calls of a graph that has only its placeholders so far."""
     output = graph.output(())
-    draft = Draft(Scope(_torch.module_around(_empty_module(), graph), fakes))
+    draft = Draft(Scope(module_without_code(graph), fakes))
     draft.at(output)
     return draft
+
+
+def module_without_code(graph: Graph) -> GraphModule:
+    return _torch.module_around(_empty_module(), graph)
 
 
 @functools.cache

@@ -14,12 +14,11 @@ import torch
 from torch import Tensor
 
 from refunc import _torch
-from refunc._torch import OpOverload
+from refunc._torch import Named, OpOverload
 from refunc.errors import Unsupported
 from refunc.ir.layout import Layout
 from refunc.ir.nested import mapped
 from refunc.ir.value import Value
-from refunc.ops.out_of_place import Named
 
 
 @torch.library.custom_op("refunc::call_", mutates_args=("written",))

@@ -7,7 +7,7 @@ unfold, one input inside another. It prefers slices, permutes and reshapes, whic
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -38,7 +38,7 @@ def steps_between(scope: Scope, base: Layout, target: Layout) -> list[Step] | No
     flatten = _flattening(base)
     flat = base.at([base.numel], [1], base.offset)
     return flatten + (
-        _regrouped(scope, flat, target) or [Strided(target.size, target.stride, target.offset - base.offset)]
+        _box_in_flat(scope, flat, target) or [Strided(target.size, target.stride, target.offset - base.offset)]
     )
 
 
@@ -101,22 +101,16 @@ def box_as_in_example(base: Layout, target: Layout) -> Box | None:
     if overlap.may_overlap_itself(base.example) or overlap.may_overlap_itself(target.example):
         return None
     outer_first = {dim: example(base.stride[dim]) for dim in base.order if dim in base.long_dims}
-    running: dict[int, tuple[int, int]] = {}  # For a dimension of base, the one of target along it, and its step.
-    for dim in target.long_dims:
-        along = next((d for d, stride in outer_first.items() if 0 < stride <= example(target.stride[dim])), None)
-        if along is None or along in running or example(target.stride[dim]) % outer_first[along]:
-            return None
-        running[along] = dim, example(target.stride[dim]) // outer_first[along]
-    starts, rest = {}, example(target.offset - base.offset)
-    for dim, stride in outer_first.items():
-        starts[dim], rest = divmod(rest, stride or 1)
+    running, starts = _running_along(outer_first, target), _starts(outer_first, example(target.offset - base.offset))
+    if running is None or starts is None:
+        return None
     steps: list[Step] = []
     size, strides, own_strides, inside = list(base.size), list(base.stride), list(target.stride), True
     for dim in sorted(outer_first, reverse=True):
         own, step = running.get(dim, (None, 1))
         length = 1 if own is None else target.size[own]
         end = starts[dim] + (length - 1) * step + 1
-        if rest or starts[dim] < 0 or example(end) > example(base.size[dim]):
+        if starts[dim] < 0 or example(end) > example(base.size[dim]):
             return None
         inside = inside and known(end <= base.size[dim])
         if own is None:
@@ -128,8 +122,27 @@ def box_as_in_example(base: Layout, target: Layout) -> Box | None:
             strides[dim] = own_strides[own] = strides[dim] * step
     offset = base.offset + sum(start * base.stride[dim] for dim, start in starts.items())
     reached = target.at(target.size, own_strides, offset)
-    reordering = None if rest else _reordering(base.at(size, strides, offset), reached)
+    reordering = _reordering(base.at(size, strides, offset), reached)
     return None if reordering is None else Box(steps + reordering, reached, inside)
+
+
+def _running_along(base_strides: Mapping[int, int], target: Layout) -> dict[int, tuple[int, int]] | None:
+    """For a dimension of the base: the dimension of `target` that runs along it, and its step."""
+    running: dict[int, tuple[int, int]] = {}
+    for dim in target.long_dims:
+        along = next((d for d, stride in base_strides.items() if 0 < stride <= example(target.stride[dim])), None)
+        if along is None or along in running or example(target.stride[dim]) % base_strides[along]:
+            return None
+        running[along] = dim, example(target.stride[dim]) // base_strides[along]
+    return running
+
+
+def _starts(base_strides: Mapping[int, int], offset: int) -> dict[int, int] | None:
+    """The index of the element at this offset. None if the offset falls between elements."""
+    starts = {}
+    for dim, stride in base_strides.items():
+        starts[dim], offset = divmod(offset, stride or 1)
+    return None if offset else starts
 
 
 def _reordering(base: Layout, target: Layout) -> list[Step] | None:
@@ -152,20 +165,24 @@ def _reordering(base: Layout, target: Layout) -> list[Step] | None:
     return [*view_rules.permuting(base, None, dims), *reshape]
 
 
-def _regrouped(scope: Scope, flat: Layout, target: Layout) -> list[Step] | None:
-    """Reshape a stretch of the flat base so that the target's strides are among its own."""
+def _box_in_flat(scope: Scope, flat: Layout, target: Layout) -> list[Step] | None:
     if not (flat.static and target.static) or overlap.may_overlap_itself(target):
         return None
+    return box(flat, target) or _box_in_reshape(scope, flat, target)
+
+
+def _box_in_reshape(scope: Scope, flat: Layout, target: Layout) -> list[Step] | None:
+    """Reshape a stretch of the flat base so that the target's strides are among its own."""
     dims = [dim for dim in target.order if dim in target.long_dims]
     strides = [example(target.stride[dim]) for dim in dims] + [1]
     if not dims or any(outer % inner for outer, inner in itertools.pairwise(strides)):
-        return box(flat, target)
+        return None
     length = target.size[dims[0]] * strides[0]
     start = min(example(target.offset - flat.offset), example(flat.numel - length))
     if start < 0:
-        return box(flat, target)
+        return None
     size = [target.size[dims[0]], *(outer // inner for outer, inner in itertools.pairwise(strides) if outer > inner)]
     steps = [*view_rules.slicing(flat, 0, start, start + length, 1, length), Reshape(tuple(size))]
     grouped = follow(scope, flat, steps)
     inner = box(grouped, target) if grouped else None
-    return box(flat, target) or (None if inner is None else steps + inner)
+    return None if inner is None else steps + inner

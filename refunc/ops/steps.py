@@ -49,11 +49,11 @@ class Step:
         return None
 
     def deciding_sizes(self, parent: Layout) -> list[Int]:
-        """The dynamic sizes of its parent at which, if they are 1, the view has another shape than was traced."""
+        """The parent's dynamic sizes that, when they are 1, give the view another shape than was traced."""
         return []
 
     def overshoot(self, parent: Layout, view: Layout) -> Int:
-        """How far past eager's offset the layout starts if the view is empty. Layouts omit it, to keep proofs easy."""
+        """For an empty view, the layout's offset minus eager's. Layouts leave this out, to keep proofs easy."""
         return 0
 
     def shifted(self, by: int) -> Step:
@@ -228,7 +228,10 @@ class Squeeze(Reshape):
 
 @dataclass(frozen=True, eq=False)
 class Verbatim(Step):
-    """A view of a tensor whose traced shape fails at size 1: taken by the graph's own call, and undone by numbering."""
+    """A view of a tensor that has another shape at size 1.
+
+    It repeats the graph's own call. To scatter, it takes the same view of an `arange`, which gives the indices.
+    """
 
     node: Node
     index: int | None  # Which of the call's results.

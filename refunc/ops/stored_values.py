@@ -6,10 +6,10 @@ two formulas which only agree there are told apart.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import sympy
@@ -17,8 +17,9 @@ import torch
 from torch.fx import Node
 
 from refunc import _torch
-from refunc._torch import OpOverload
-from refunc.ir.layout import Layout, described
+from refunc._torch import Args, Kwargs, OpOverload
+from refunc.ir.fakes import Inferred, infer_on_meta
+from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves, mapped
 from refunc.ir.scope import Scope
 from refunc.ir.sizes import SYMBOLIC
@@ -26,7 +27,6 @@ from refunc.ops import effects, traits
 from refunc.ops.known_results import known_result
 from refunc.ops.traits import Trait
 
-_META = torch.device("meta")
 _COMPARED = (Layout, int, float)
 
 
@@ -67,7 +67,7 @@ class Screen:
         info = self._scope.info(node)
         return self._sample(info) if type(info) is Layout else mapped(self._sample, info)
 
-    def _sample(self, leaf: Any) -> Any:
+    def _sample(self, leaf: object) -> Any:
         key: Any = (
             leaf.node.expr if isinstance(leaf, SYMBOLIC) else leaf if type(leaf) is Layout and not leaf.static else None
         )
@@ -92,64 +92,32 @@ class Screen:
         return self._sizes[symbol]
 
 
-def _gives(node: Node, args: Any, kwargs: Any, stored: object) -> bool:
+def _gives(node: Node, args: Args, kwargs: Kwargs, stored: object) -> bool:
     op, layouts = _torch.aten_op(node.target), leaves((args, kwargs, stored), Layout)
     if op is None:
-        return (
-            not layouts
-            and isinstance(stored, int | float)
-            and _is_arithmetic(node)
-            and _outcome(node.target, args, kwargs) == stored
-        )
-    devices = {each.device for each in layouts} | set(leaves((args, kwargs), torch.device))
-    if op.namespace != "aten" or len(devices) > 1 or any(each.opaque is not None for each in layouts):
+        return not layouts and isinstance(stored, int | float) and _computes(node, args, kwargs, stored)
+    devices = {layout.device for layout in layouts} | set(leaves((args, kwargs), torch.device))
+    if op.namespace != "aten" or len(devices) > 1 or any(layout.opaque is not None for layout in layouts):
         return False
-    result = _known(op, args) or _on_meta(op, *_frozen((args, tuple(kwargs.items()))), torch.get_default_dtype())
+    options = {"device": torch.device("meta")} if "pin_memory" in effects.signature(op).names else {}
+    if (inferred := _known(op, args) or infer_on_meta(op, args, {**kwargs, **options})) is None:
+        return False
+    result = inferred.result
     if not (found := leaves(result, Layout)):
         return result == stored
     wanted = leaves(stored, Layout)
     return len(found) == len(wanted) and all(map(Layout.same_elements, found, wanted))
 
 
-def _known(op: OpOverload, args: Sequence[object]) -> object:
+def _known(op: OpOverload, args: Sequence[object]) -> Inferred | None:
     composite = op is torch.ops.aten.batch_norm.default
     known = known_result(torch.ops.aten.native_batch_norm.default if composite else op, args, leaves(args, Layout))
-    return known and (known.result[0] if composite else known.result)
+    return known._replace(result=known.result[0]) if known and composite else known
 
 
-def _is_arithmetic(node: Node) -> bool:
-    return node.op == "call_function" and effects.kind_of(node) is effects.Kind.PURE
-
-
-def _frozen(value: object) -> Any:
-    """With a hash, which tells 1 from 1.0."""
-    if isinstance(value, list | tuple):
-        return tuple(map(_frozen, value))
-    return _Typed(type(value), value) if isinstance(value, float | bool | complex) else value
-
-
-@dataclass(frozen=True)
-class _Typed:
-    kind: type
-    value: object
-
-
-@functools.lru_cache(maxsize=1 << 12)
-def _on_meta(op: OpOverload, args: Any, kwargs: Any, default_dtype: torch.dtype) -> object:
-    """The answer outlasts the graph, since a host lowers one program many times."""
-
-    def given(leaf: object) -> object:
-        if not isinstance(leaf, Layout):
-            return leaf.value if isinstance(leaf, _Typed) else _META if isinstance(leaf, torch.device) else leaf
-        whole = torch.empty(leaf.offset + leaf.span, dtype=leaf.dtype, device=_META)
-        return _torch.set_lazy_bits(whole.as_strided(leaf.size, leaf.stride, leaf.offset), *leaf.bits)
-
-    options = {"device": _META} if "pin_memory" in effects.signature(op).names else {}
-    return described(_outcome(lambda: op(*mapped(given, args), **dict(mapped(given, kwargs)) | options), (), {}))
-
-
-def _outcome(function: Any, args: Any, kwargs: Any) -> object:
-    try:
-        return function(*args, **kwargs)
-    except Exception:
-        return NotImplemented
+def _computes(node: Node, args: Args, kwargs: Kwargs, stored: object) -> bool:
+    """For arithmetic on sizes."""
+    with contextlib.suppress(Exception):
+        is_pure = callable(node.target) and effects.kind_of(node) is effects.Kind.PURE
+        return is_pure and node.target(*args, **kwargs) == stored  # type: ignore[operator]
+    return False

@@ -75,9 +75,13 @@ def flow_of(node: Node) -> Flow:
     carried, mapped, shared = rule.groups(node.args)
     operands = (*carried, *mapped, *shared)
     flow = Flow(rule.runs, bodies, operands, len(carried), len(mapped))
-    slots = (body_of(each).graph.find_nodes(op="placeholder") for each in flow.forward)
+    slots = (body_of(reference).graph.find_nodes(op="placeholder") for reference in flow.forward)
     # Operands that are given by keyword, or that one subgraph takes as a list, cannot be told by their position.
-    return flow if bodies and all(len(each) == len(operands) for each in slots) else Flow(Runs.UNKNOWN, bodies)
+    return (
+        flow
+        if bodies and all(len(placeholders) == len(operands) for placeholders in slots)
+        else Flow(Runs.UNKNOWN, bodies)
+    )
 
 
 def with_operand(node: Node, operand: Node) -> tuple[Argument, ...]:
@@ -112,23 +116,25 @@ def as_list(results: Argument) -> list[Argument]:
 def higher_order_nodes(module: GraphModule) -> list[Node]:
     """The nodes that run subgraphs."""
     references = filter(effects.is_subgraph, module.graph.find_nodes(op="get_attr"))
-    return [user for user in dict.fromkeys(user for each in references for user in each.users) if name_of(user)]
+    return [
+        user for user in dict.fromkeys(user for reference in references for user in reference.users) if name_of(user)
+    ]
 
 
 def all_modules(module: GraphModule) -> Iterator[GraphModule]:
     """The module, then every subgraph that it runs, at any depth, once each."""
     pending, seen = [module], set()
     while pending:
-        if (each := pending.pop()) not in seen:
-            seen.add(each)
-            yield each
-            pending += reversed(_bodies(each))
+        if (current := pending.pop()) not in seen:
+            seen.add(current)
+            yield current
+            pending += reversed(_bodies(current))
 
 
 def check_nesting(module: GraphModule) -> None:
     level = {module}
     for _ in range(MAX_NESTING + 1):
-        level = {body for each in level for body in _bodies(each)}
+        level = {body for outer in level for body in _bodies(outer)}
         if not level:
             return
     raise InputError(
@@ -138,8 +144,8 @@ def check_nesting(module: GraphModule) -> None:
 
 
 def _bodies(module: GraphModule) -> list[GraphModule]:
-    return [body_of(each) for node in higher_order_nodes(module) for each in flow_of(node).bodies]
+    return [body_of(reference) for node in higher_order_nodes(module) for reference in flow_of(node).bodies]
 
 
 def tensor_arguments(node: Node) -> list[Node]:
-    return [each for each in leaves((node.args, node.kwargs), Node) if not effects.is_subgraph(each)]
+    return [argument for argument in leaves((node.args, node.kwargs), Node) if not effects.is_subgraph(argument)]

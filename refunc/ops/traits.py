@@ -21,8 +21,10 @@ class Trait(enum.Enum):
     VIEW_OR_COPY = enum.auto()  # It returns either, as its argument's strides allow.
     RESHAPES = enum.auto()  # And the view may have any strides.
     SETS_MEMORY_FORMAT = enum.auto()  # And the view is the argument itself.
+    NEW_RESULT = enum.auto()  # Though it is composite, it never returns a view of an argument.
     UNDECLARED_VIEW = enum.auto()  # It may return a view, though its schema does not say so and no rule says which.
-    MAY_BE_INACTIVE = enum.auto()  # It then returns its argument.
+    DROPOUT = enum.auto()  # It returns its argument if `p` is 0 or `train` is false.
+    MARKS_GRADIENT = enum.auto()  # It returns its argument, and only autograd can tell.
     CHANGES_METADATA = enum.auto()
     ALLOCATES_NON_DENSE = enum.auto()
     PICKS_COMPONENT = enum.auto()  # Of complex numbers.
@@ -30,14 +32,14 @@ class Trait(enum.Enum):
     FIXED_RANK = enum.auto()  # Its shape is its own, whatever those of its arguments are.
     FIXED_STRIDES = enum.auto()
     SPELLS_SHAPE = enum.auto()  # An argument repeats the shape of its tensor.
-    FAKE_STRIDES_DIFFER = enum.auto()  # From the real ones, so asking a fake tensor proves nothing.
+    FAKE_STRIDES_DIFFER = enum.auto()  # From the real ones, for operands that are not contiguous.
+    CHOOSES_KERNEL = enum.auto()  # By a global setting, and each kernel has strides of its own.
     # What it reads.
     SIZE_QUERY = enum.auto()
     READS_SHAPE_ONLY = enum.auto()
     READS_STRIDES = enum.auto()
     READS_STORAGE = enum.auto()  # It counts from the start of the storage.
     TAKES_STRIDES = enum.auto()  # It finds its elements by strides that it is given.
-    REQUIRES_STRIDES = enum.auto()  # Its kernel rejects some, though it is a view or in Core ATen.
     LOOPS_OVER_SIZES = enum.auto()  # Even on meta tensors, it takes as long as its input is.
     ASSERTION = enum.auto()
     # How it writes.
@@ -82,16 +84,16 @@ TABLE: dict[str, tuple[Trait | HiddenWrite, ...]] = {
     "view": (T.FIXED_RANK, T.SPELLS_SHAPE),
     "expand": (T.SPELLS_SHAPE,),
     "_unsafe_view item": (T.FIXED_RANK,),
-    "dropout": (T.MAY_BE_INACTIVE,),
+    "dropout feature_dropout alpha_dropout feature_alpha_dropout": (T.DROPOUT,),
+    "dropout_ feature_dropout_ alpha_dropout_ feature_alpha_dropout_": (T.DROPOUT,),
+    "refunc::custom_gradient": (T.MARKS_GRADIENT,),
     "gru lstm rnn_tanh rnn_relu": (T.LOOPS_OVER_SIZES,),
     "real imag": (T.PICKS_COMPONENT,),
     "t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ resize_as_ set_": (T.CHANGES_METADATA,),
     "as_strided_ resize_": (T.CHANGES_METADATA, T.TAKES_STRIDES),
     "as_strided as_strided_copy as_strided_scatter": (T.READS_STORAGE, T.TAKES_STRIDES),
-    "_reshape_alias_copy storage_offset": (T.READS_STORAGE,),
+    "_reshape_alias _reshape_alias_copy storage_offset": (T.READS_STORAGE,),
     "stride is_contiguous sym_is_contiguous is_set_to": (T.READS_STRIDES,),
-    "view.dtype view_copy.dtype view_as_complex view_as_complex_copy _reshape_alias": (T.REQUIRES_STRIDES,),
-    "native_group_norm native_group_norm_backward _cdist_forward _pdist_forward _embedding_bag": (T.REQUIRES_STRIDES,),
     "sym_size": (T.SIZE_QUERY, T.READS_SHAPE_ONLY, T.FIXED_RANK),
     "sym_numel": (T.SIZE_QUERY, T.READS_SHAPE_ONLY),
     "sym_stride": (T.SIZE_QUERY, T.READS_STRIDES),
@@ -104,12 +106,16 @@ TABLE: dict[str, tuple[Trait | HiddenWrite, ...]] = {
     "empty_strided": (T.ALLOCATES_NON_DENSE,),
     "new_empty_strided": (T.ALLOCATES_NON_DENSE, T.FIXED_STRIDES),
     "mm bmm addmm baddbmm index_select": (T.FIXED_STRIDES, T.CONTIGUOUS_RESULT),
-    "linear embedding": (T.FIXED_STRIDES,),
+    "linear embedding": (T.FIXED_STRIDES, T.NEW_RESULT),
+    "conv1d conv2d conv3d layer_norm group_norm": (T.NEW_RESULT,),
     "cat stack": (T.CONTIGUOUS_RESULT,),
     "cumsum": (T.CONTIGUOUS_RESULT, T.OUT_MAY_BE_SELF),
     "softmax _softmax": (T.FIXED_STRIDES, T.OUT_MAY_BE_SELF),
     "cumprod tril triu sort log_softmax _log_softmax linalg_cholesky_ex linalg_inv_ex": (T.OUT_MAY_BE_SELF,),
-    "copysign div.Scalar div.Tensor_mode div.Scalar_mode floor_divide xlogy roll": (T.FAKE_STRIDES_DIFFER,),
+    "copysign div.Scalar div.Tensor_mode div.Scalar_mode floor_divide xlogy pow.Scalar": (T.FAKE_STRIDES_DIFFER,),
+    "logaddexp logical_and logical_or logical_xor native_dropout_backward roll pad": (T.FAKE_STRIDES_DIFFER,),
+    "_native_batch_norm_legit_no_training": (T.FAKE_STRIDES_DIFFER,),
+    "scaled_dot_product_attention": (T.CHOOSES_KERNEL,),
     "copy_": (T.OVERWRITES, T.IDEMPOTENT, T.ELEMENTWISE),
     "prims::copy_to": (T.OVERWRITES, T.ELEMENTWISE),
     "fill_ zero_": (T.OVERWRITES, T.IDEMPOTENT),
@@ -136,7 +142,8 @@ TABLE: dict[str, tuple[Trait | HiddenWrite, ...]] = {
     "_c10d_functional::wait_tensor _c10d_functional::wait_tensors": (T.UNDECLARED_VIEW,),
     "_c10d_functional::_wrap_tensor_autograd c10d_functional::wait_tensor": (T.UNDECLARED_VIEW,),
     # Writes that no schema declares.
-    "batch_norm native_batch_norm _native_batch_norm_legit": (HiddenWrite(STATISTICS, "training"),),
+    "batch_norm native_batch_norm": (HiddenWrite(STATISTICS, "training"), T.FAKE_STRIDES_DIFFER, T.NEW_RESULT),
+    "_native_batch_norm_legit": (HiddenWrite(STATISTICS, "training"), T.FAKE_STRIDES_DIFFER),
     "_batch_norm_impl_index cudnn_batch_norm miopen_batch_norm": (HiddenWrite(STATISTICS, "training"),),
     "instance_norm": (HiddenWrite(STATISTICS, "use_input_stats"),),
     "batch_norm_update_stats batch_norm_gather_stats batch_norm_gather_stats_with_counts": (HiddenWrite(STATISTICS),),
@@ -167,7 +174,7 @@ def has(subject: object, trait: Trait) -> bool:
 
 
 def hidden_write(op: OpOverload) -> HiddenWrite | None:
-    return next((each for each in _row(op) if isinstance(each, HiddenWrite)), None)
+    return next((fact for fact in _row(op) if isinstance(fact, HiddenWrite)), None)
 
 
 @functools.cache
@@ -175,7 +182,7 @@ def is_elementwise(op: OpOverload) -> bool:
     """Whether each element of its result depends only on the same element of its operands."""
     stem = getattr(torch.ops.aten, op.overloadpacket.__name__.removesuffix("_"), None)
     related = _torch.overloads(stem) if op.namespace == "aten" and isinstance(stem, _torch.OpOverloadPacket) else []
-    return has(op, T.ELEMENTWISE) or any(torch.Tag.pointwise in each.tags for each in (op, *related))
+    return has(op, T.ELEMENTWISE) or any(torch.Tag.pointwise in overload.tags for overload in (op, *related))
 
 
 @functools.lru_cache(maxsize=1 << 12)

@@ -37,7 +37,7 @@ def apply_plan(plan: Plan, runtime: Runtime) -> None:
     def value(node: Node) -> Value:
         return draft.replaced.get(node) or draft.existing(node)
 
-    decisions = {each.update.node: each for each in plan.updates if not each.update.is_region}
+    decisions = {decision.update.node: decision for decision in plan.updates if not decision.update.is_region}
     for node in scope.position:
         draft.at(node)
         if node in decisions:
@@ -58,8 +58,8 @@ def _rewire_readers(draft: Draft, value: Values, plan: Plan) -> None:
     for user in {user for node in draft.replaced for user in node.users} - draft.replaced.keys():
         args, kwargs = _torch.map_nodes((user.args, user.kwargs), lambda n: value(n) if n in draft.replaced else n)
         draft.rewire(user, args, kwargs)
-    if states := {each.slot: each.state for each in plan.finished if each.slot is not None}:
-        results = (states.get(slot, each) for slot, each in enumerate(subgraphs.results_of(scope.module)))
+    if states := {write_back.slot: write_back.state for write_back in plan.finished if write_back.slot is not None}:
+        results = (states.get(slot, result) for slot, result in enumerate(subgraphs.results_of(scope.module)))
         draft.rewire(scope.graph.output_node(), (_torch.map_nodes(tuple(results), value),), {})
 
 
@@ -96,7 +96,7 @@ def _store_values(liveness: Liveness, plan: Plan) -> None:
             node.meta["val"] = pick[0].meta["val"][pick[1]]
             continue
         sources = [target.source] if target else liveness.aliases.sources(node)
-        within = next(iter(leaves([each.meta.get("val") for each in sources], torch.Tensor)), None)
+        within = next(iter(leaves([source.meta.get("val") for source in sources], torch.Tensor)), None)
         make = functools.partial(_fake_value, scope, within)
         node.meta["val"] = mapped(make, plan.infos[node])
         if pick and isinstance(pick[1], int):
@@ -112,8 +112,8 @@ def _fake_value(scope: Scope, within: torch.Tensor | None, leaf: object) -> obje
 def _helpers(liveness: Liveness, plan: Plan, draft: Draft) -> set[Node]:
     """The nodes that may have served only the replaced ones: their views, masks and sizes."""
     found = {node for decision in plan.updates for node in decision.update.absorbed if not is_input(node)}
-    pending = [each for node in (*draft.replaced, *found) for each in node.all_input_nodes]
-    pending += [each.source for each in plan.finished]
+    pending = [operand for node in (*draft.replaced, *found) for operand in node.all_input_nodes]
+    pending += [write_back.source for write_back in plan.finished]
     for node in pending:
         if node not in found and node not in draft.replaced and _is_view_or_size(liveness, node):
             found.add(node)

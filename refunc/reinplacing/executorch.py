@@ -124,7 +124,7 @@ class Portable(Runtime):
         """To pick a few positions of one layer, pick them from all layers first. A layer is a copy here."""
         if _torch.aten_op(node.target) is not aten.index_select.default or len(node.args) != 3:
             return None
-        layer, index = (values(each) for each in leaves(node.args, Node))
+        layer, index = (values(operand) for operand in leaves(node.args, Node))
         dim, result = node.args[1], draft.scope.layout(node)
         if _torch.aten_op(layer.target) is not aten.select_copy.int or not isinstance(dim, int) or not result.rank:
             return None
@@ -148,23 +148,24 @@ class Portable(Runtime):
             dim = _dim_of_state(box, view, indexed.dim) or 0
             index = self._from_start(draft, values(indexed.positions), lengths[dim])
             size[indexed.dim] = lengths[dim] = index.layout.size[0]
-        source = _torch.map_nodes(_source_of(call), values)
-        if not (isinstance(source, Value) and source.is_tensor):
-            source = draft.call(
-                self._spelled(aten.full.default), (size, source), {"dtype": view.dtype}, view.fresh(size)
-            )
+        source = self._as_tensor(draft, _torch.map_nodes(_source_of(call), values), view.fresh(size))
         source = self._reshaped(draft, self._broadcast(draft, source, size), lengths)
         if not indexed and not partial:
             return self._write(draft, aten.copy_.default, state, source)
         if not indexed:
-            dim = min(partial, key=lambda each: example(lengths[each]) / example(box.whole.size[each]))
+            dim = min(partial, key=lambda axis: example(lengths[axis]) / example(box.whole.size[axis]))
             bounds, counts = (box.starts[dim], box.starts[dim] + lengths[dim]), view.fresh([lengths[dim]], torch.int64)
             index = draft.call(self._spelled(aten.arange.start_step), bounds, {}, counts)
-        if rest := [each for each in partial if each != dim]:  # The values must span the other dimensions.
-            spanning = [lengths[dim] if each == dim else n for each, n in enumerate(box.whole.size)]
+        if rest := [axis for axis in partial if axis != dim]:  # The values must span the other dimensions.
+            spanning = [lengths[dim] if axis == dim else n for axis, n in enumerate(box.whole.size)]
             old = self._call(draft, aten.index_select.default, state, dim, index, size=spanning)
             source = self._inserted(draft, old, source, box, rest)
         return self._write(draft, aten.index_put_.default, state, [*[None] * dim, index], source)
+
+    def _as_tensor(self, draft: Draft, source: Argument, like: Layout) -> Value:
+        if isinstance(source, Value) and source.is_tensor:
+            return source
+        return draft.call(self._spelled(aten.full.default), (list(like.size), source), {"dtype": like.dtype}, like)
 
     def _inserted(self, draft: Draft, old: Value, new: Value, box: _Box, dims: Sequence[int]) -> Value:
         if not dims:
@@ -227,7 +228,7 @@ def _indexed(scope: Scope, call: Call) -> _Indexed | None:
             _Indexed(call.named["dim"] % max(1, scope.layout(call.named["self"].source).rank), call.named["index"])
         ]
     else:
-        given = [_Indexed(dim, each) for dim, each in enumerate(call.named.get("indices", ())) if each is not None]
+        given = [_Indexed(dim, index) for dim, index in enumerate(call.named.get("indices", ())) if index is not None]
     if len(given) != 1:
         return None
     index = scope.layout(given[0].positions)
@@ -239,23 +240,29 @@ def _box_of(place: Place) -> _Box | None:
     if route is None or whole is None or not whole.is_contiguous:
         return None
     box = _Box(route.source, whole, [0] * whole.rank, whole.size)
-    for each in place.path()[-3::-1]:
-        step, parent = each.step, each.parent.layout if each.parent else None
-        if parent is None or each.layout is None:
+    for below in place.path()[-3::-1]:
+        parent = below.parent.layout if below.parent else None
+        if parent is None or below.layout is None or (narrowed := _narrowed(box, parent, below.step)) is None:
             return None
-        if isinstance(step, Reshape) and same_shape(_long_sizes(parent.size), _long_sizes(step.size)):
-            continue
-        if not isinstance(step, Select | Slice) or (isinstance(step, Slice) and not same(step.step, 1)):
-            return None
-        start, length = (step.index, 1) if isinstance(step, Select) else (step.start, step.length)
-        dim = _dim_of_state(box, parent, step.dim)
-        if not known(start >= 0) or (dim is None and not same(length, 1)):
-            return None
-        if dim is not None:
-            starts, lengths = list(box.starts), list(box.lengths)
-            starts[dim], lengths[dim] = starts[dim] + start, length
-            box = box._replace(starts=starts, lengths=lengths)
+        box = narrowed
     return box
+
+
+def _narrowed(box: _Box, parent: Layout, step: Step | None) -> _Box | None:
+    """The box that one more view step reaches, if it is one."""
+    if isinstance(step, Reshape) and same_shape(_long_sizes(parent.size), _long_sizes(step.size)):
+        return box
+    if not isinstance(step, Select | Slice) or (isinstance(step, Slice) and not same(step.step, 1)):
+        return None
+    start, length = (step.index, 1) if isinstance(step, Select) else (step.start, step.length)
+    dim = _dim_of_state(box, parent, step.dim)
+    if not known(start >= 0):
+        return None
+    if dim is None:
+        return box if same(length, 1) else None
+    starts, lengths = list(box.starts), list(box.lengths)
+    starts[dim], lengths[dim] = starts[dim] + start, length
+    return box._replace(starts=starts, lengths=lengths)
 
 
 def _long_sizes(size: Sequence[Int]) -> list[Int]:
@@ -264,5 +271,5 @@ def _long_sizes(size: Sequence[Int]) -> list[Int]:
 
 def _dim_of_state(box: _Box, view: Layout, dim: int) -> int | None:
     """The dimension that runs along this one of a view. None for one of size 1."""
-    along = dict(zip(view.long_dims, (each for each, n in enumerate(box.lengths) if not same(n, 1))))
+    along = dict(zip(view.long_dims, (axis for axis, n in enumerate(box.lengths) if not same(n, 1))))
     return along.get(dim)

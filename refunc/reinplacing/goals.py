@@ -32,8 +32,8 @@ aten = torch.ops.aten
 class WriteBack(NamedTuple):
     state: Node  # An input.
     source: Node  # Its new value.
-    node: Node  # The `copy_`, or the output node if a signature declares the write-back,
-    slot: int | None = None  # and then its position among the outputs.
+    node: Node  # The `copy_`, or the output node if a signature declares the write-back.
+    slot: int | None = None  # For a declared one, its position among the outputs.
 
 
 @dataclass
@@ -87,7 +87,11 @@ def region_of(aliases: AliasGraph, node: Node) -> tuple[AliasGraph, list[WriteBa
 def _by_region(aliases: AliasGraph, node: Node) -> Update | None:
     inner, updated = region_of(aliases, node) or (aliases, [])
     operands = dict(zip(inner.scope.graph.find_nodes(op="placeholder"), subgraphs.flow_of(node).operands))
-    targets = {each.slot: View(operand) for each in updated if isinstance(operand := operands[each.state], Node)}
+    targets = {
+        write_back.slot: View(operand)
+        for write_back in updated
+        if isinstance(operand := operands[write_back.state], Node)
+    }
     return Update(node, targets, is_region=True) if targets else None
 
 
@@ -98,7 +102,7 @@ def find_goals(aliases: AliasGraph, write_backs: Sequence[WriteBack]) -> Goals:
     for write_back in write_backs:
         if ideal.lies_at(write_back.source, write_back.state):
             goals.leads.update(
-                (_maker(ideal.scope, each), write_back) for each in ideal.chain(write_back.source, followed)
+                (_maker(ideal.scope, result), write_back) for result in ideal.chain(write_back.source, followed)
             )
         else:
             goals.unreached.append(write_back)
@@ -107,7 +111,7 @@ def find_goals(aliases: AliasGraph, write_backs: Sequence[WriteBack]) -> Goals:
         goals.updates.update(ideal.temporaries(ideal.updates[node]))
     for node, update in reversed(ideal.updates.items()):
         if update.is_scatter:
-            goals.updates.update([node], (_maker(ideal.scope, each) for each in ideal.feeders(update, followed)))
+            goals.updates.update([node], (_maker(ideal.scope, result) for result in ideal.feeders(update, followed)))
         elif ideal.restores_strides(node):
             goals.updates.add(_maker(ideal.scope, ideal.root(node.all_input_nodes[0])))
     return goals
@@ -145,8 +149,10 @@ class _Ideal:
         """For each input, the last output that is an update of it."""
         found, output = {}, self.scope.graph.output_node()
         results = enumerate(subgraphs.results_of(self.scope.module))
-        tensors = [(slot, each) for slot, each in results if isinstance(each, Node) and self.liveness.is_tensor(each)]
-        for slot, result in sorted(tensors, key=lambda entry: self.scope.position[self.root(entry[1])]):
+        tensors = [
+            (slot, result) for slot, result in results if isinstance(result, Node) and self.liveness.is_tensor(result)
+        ]
+        for slot, result in sorted(tensors, key=lambda pair: self.scope.position[self.root(pair[1])]):
             route = self.place_of(result).route()
             if (
                 route
@@ -168,7 +174,7 @@ class _Ideal:
                 update = self.updates[_maker(self.scope, result)]
                 bases = [] if _torch.aten_op(update.node.target) in JOINS else [self.targets[result].source]
                 pending += [
-                    self.root(each) for each in (*bases, *self._placed(update)) if self.place_of(each).top is top
+                    self.root(source) for source in (*bases, *self._placed(update)) if self.place_of(source).top is top
                 ]
                 yield result
 

@@ -69,14 +69,19 @@ class Gradients:
         if node in self._needed:
             obstacle = history.obstacle or self._obstacle(uses)
         else:  # In place, the result would have the target's history.
-            tracking = (use for use in uses if use.user is not write_back and self._tracks(use.user))
-            seeing = (user for user, tensor in tracking if not self._is_detached(tensor))
             inherits = history.tracked and not self._is_detached(target)
-            obstacle = (node if self._tracks(node) else next(seeing, None)) if inherits else None
+            obstacle = self._first_to_track(node, uses, write_back) if inherits else None
             history.obstacle = history.obstacle or (node if history.tracked else None)
         return (
             f"autograd would not give the same gradients, because of `{obstacle.name}`{_REMEDY}" if obstacle else None
         )
+
+    def _first_to_track(self, node: Node, uses: list[Use], write_back: Node | None) -> Node | None:
+        """The call itself, or the first user of its result, that autograd records."""
+        if self._tracks(node):
+            return node
+        tracking = (use for use in uses if use.user is not write_back and self._tracks(use.user))
+        return next((user for user, tensor in tracking if not self._is_detached(tensor)), None)
 
     def _is_detached(self, tensor: Node) -> bool:
         return any(isinstance(step, Detach) for step in self.aliases.locate(tensor).steps)
@@ -106,7 +111,7 @@ class Gradients:
                 nodes.add(node)
                 for target in self.aliases.written(node):
                     users = self.aliases.users(self.aliases.locate(target).root)
-                    nodes.update(each for each in users if position[each] > position[node] and each.op != "output")
+                    nodes.update(user for user in users if position[user] > position[node] and user.op != "output")
         return nodes
 
     def _saved_by(self, node: Node) -> set[Node]:
@@ -121,8 +126,8 @@ class Gradients:
         op, fakes, everything = _torch.aten_op(node.target), self.scope.fakes, {node, *node.all_input_nodes}
         if op is None or "attention" in op.name():  # Which kernel runs, and so what it saves, is settled later.
             return everything
-        infos = {each: self.scope.info(each) for each in node.all_input_nodes}
-        tensors = {each: fakes.materialize(info) for each, info in infos.items()}
+        infos = {operand: self.scope.info(operand) for operand in node.all_input_nodes}
+        tensors = {operand: fakes.materialize(info) for operand, info in infos.items()}
         saved: list[torch.Tensor] = []
 
         def tracked(leaf: object) -> object:
@@ -132,7 +137,9 @@ class Gradients:
 
         def run() -> object:
             with torch.enable_grad():
-                tensors.update({each: mapped(tracked, tensors[each]) for each in self._needed & tensors.keys()})
+                tensors.update(
+                    {operand: mapped(tracked, tensors[operand]) for operand in self._needed & tensors.keys()}
+                )
                 args, kwargs = _torch.map_nodes((node.args, node.kwargs), tensors.__getitem__)
                 with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda packed: packed):
                     return op(*args, **kwargs)
@@ -143,8 +150,8 @@ class Gradients:
         except FakeRunError:
             return everything
         return {
-            each
-            for each, value in tensors.items()
+            source
+            for source, value in tensors.items()
             if any(share_storage(tensor, kept) for tensor in leaves(value, torch.Tensor) for kept in saved)
         }
 

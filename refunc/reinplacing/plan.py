@@ -36,8 +36,8 @@ class KeptCopy:
 class Plan:
     aliases: AliasGraph
     updates: Sequence[InPlace]
-    arrived: Sequence[WriteBack]  # Nothing is left for them to copy,
-    finished: Sequence[WriteBack]  # and these go. The others keep a region from looking like dead code.
+    arrived: Sequence[WriteBack]  # Their state is updated in place, so they copy nothing.
+    finished: Sequence[WriteBack]  # Those of them that go. The rest keep a region from looking like dead code.
     infos: dict[Node, Info]  # Of the nodes whose layout or storage changes.
     kept: Sequence[KeptCopy]
     inner: Sequence[Plan]
@@ -45,8 +45,8 @@ class Plan:
     def walk(self) -> Iterator[Plan]:
         """This plan, then those of the subgraphs at any depth."""
         yield self
-        for each in self.inner:
-            yield from each.walk()
+        for inner in self.inner:
+            yield from inner.walk()
 
 
 def plan_writes(aliases: AliasGraph, write_backs: Sequence[WriteBack], runtime: Runtime) -> Plan:
@@ -55,15 +55,15 @@ def plan_writes(aliases: AliasGraph, write_backs: Sequence[WriteBack], runtime: 
     sweep, kept = _settle(
         lambda: Sweep(Liveness(aliases), runtime, goals, write_backs, given_up, regions.in_place), write_backs, given_up
     )
-    kept |= {each.state: f"it is written back, as {reason}" for each, reason in given_up.items()}
-    arrived = [each for each in write_backs if each not in given_up]
-    entered = {each.update.node: each.update.targets for each in sweep.updates if each.update.is_region}
-    holding = {each for node, each in goals.leads if node in entered}
+    kept |= {write_back.state: f"it is written back, as {reason}" for write_back, reason in given_up.items()}
+    arrived = [write_back for write_back in write_backs if write_back not in given_up]
+    entered = {decision.update.node: decision.update.targets for decision in sweep.updates if decision.update.is_region}
+    holding = {write_back for node, write_back in goals.leads if node in entered}
     return Plan(
         aliases,
         sweep.updates,
         arrived,
-        [each for each in arrived if each not in holding],
+        [write_back for write_back in arrived if write_back not in holding],
         sweep.relayout.infos,
         [KeptCopy(node, reason, _bytes_of(scope.info(node))) for node, reason in kept.items()],
         regions.all_plans(entered),
@@ -80,15 +80,17 @@ def _settle(
         sweep = new_sweep()
         sweep.run(barred)
         first_reasons = sweep.reasons | first_reasons
-        broken = {node: f"`{each.name}` keeps its copy" for each, nodes in sweep.promises.items() for node in nodes}
-        stuck = [each for each in write_backs if each not in given_up and not sweep.has_arrived(each)]
+        broken = {node: f"`{result.name}` keeps its copy" for result, nodes in sweep.promises.items() for node in nodes}
+        stuck = [
+            write_back for write_back in write_backs if write_back not in given_up and not sweep.has_arrived(write_back)
+        ]
         if not stuck and not broken:
             return sweep, {node: first_reasons[node] for node in sweep.reasons}
         barred |= broken
         position = sweep.scope.position
         failed = sorted((lead for lead in sweep.goals.leads if lead[0] in sweep.reasons), key=lambda x: -position[x[0]])
-        causes = {each: f"`{node.name}` keeps its copy" for node, each in failed}
-        given_up |= {each: causes.get(each, "its new value lies elsewhere") for each in stuck}
+        causes = {write_back: f"`{node.name}` keeps its copy" for node, write_back in failed}
+        given_up |= {write_back: causes.get(write_back, "its new value lies elsewhere") for write_back in stuck}
 
 
 class _Regions:
@@ -102,20 +104,24 @@ class _Regions:
         key = node, frozenset(slots)
         if key not in self._plans:
             inner, updated = region_of(self._aliases, node) or (self._aliases, [])
-            self._plans[key] = plan_writes(inner, [each for each in updated if each.slot in key[1]], self._runtime)
+            self._plans[key] = plan_writes(
+                inner, [write_back for write_back in updated if write_back.slot in key[1]], self._runtime
+            )
         return self._plans[key]
 
     def all_plans(self, entered: Mapping[Node, Collection[Slot]]) -> list[Plan]:
         """Those of these regions, then those of the other subgraphs."""
         inner = {plan.aliases.scope.module: plan for plan in map(self.plan, entered, entered.values())}
-        others = (self._runtime.aliases(each) for each in inner_scopes(self._aliases.scope) if each.module not in inner)
-        return [*inner.values(), *(plan_writes(each, (), self._runtime) for each in others)]
+        others = (
+            self._runtime.aliases(scope) for scope in inner_scopes(self._aliases.scope) if scope.module not in inner
+        )
+        return [*inner.values(), *(plan_writes(aliases, (), self._runtime) for aliases in others)]
 
     def in_place(self, node: Node, slots: Collection[Slot]) -> Collection[Slot]:
-        while len(arrived := [each.slot for each in self.plan(node, slots).arrived]) < len(slots):
+        while len(arrived := [write_back.slot for write_back in self.plan(node, slots).arrived]) < len(slots):
             slots = list(arrived)
         return slots
 
 
 def _bytes_of(info: Info) -> int:
-    return sum(example(each.numel) * each.dtype.itemsize for each in leaves(info, Layout))
+    return sum(example(tensor.numel) * tensor.dtype.itemsize for tensor in leaves(info, Layout))

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from refunc import _torch
-from refunc._torch import OpOverload
+from refunc._torch import Named, OpOverload
 from refunc.aliasing.graph import AliasGraph
 from refunc.aliasing.liveness import Place
 from refunc.aliasing.regions import aliases_of
@@ -79,7 +79,7 @@ class Runtime:
         return drafted
 
 
-def arranged(op: OpOverload, named: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+def arranged(op: OpOverload, named: Mapping[str, object]) -> tuple[list[Any], Named]:
     """The arguments by position as far as they go without a gap, then by keyword."""
     kwargs, args = dict(named), []
     for argument in _torch.schema(op).arguments:

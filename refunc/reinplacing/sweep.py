@@ -34,7 +34,7 @@ from refunc.reinplacing import wrappers
 from refunc.reinplacing.goals import Goals, WriteBack, find_update
 from refunc.reinplacing.gradients import Gradients
 from refunc.reinplacing.runtime import Runtime
-from refunc.reinplacing.strides import Relayout, keeps_layout, samples_alike
+from refunc.reinplacing.strides import InPlaceLayouts, keeps_layout, samples_alike
 from refunc.reinplacing.updates import Call, Update, ignores_values, replaced_part
 
 aten = torch.ops.aten
@@ -76,10 +76,10 @@ class Sweep:
     ) -> None:
         self.liveness, self.aliases, self.scope = liveness, liveness.aliases, liveness.scope
         self.runtime, self.goals, self.given_up, self.within_region = runtime, goals, given_up, within_region
-        self.states = {liveness.place_of(each.state): each for each in write_backs}
-        self.declared = {each.state: each for each in write_backs if each.node.op == "output"}
+        self.states = {liveness.place_of(write_back.state): write_back for write_back in write_backs}
+        self.declared = {write_back.state: write_back for write_back in write_backs if write_back.node.op == "output"}
         self.gradients = Gradients(liveness, runtime.has_autograd)
-        self.relayout = Relayout(self.aliases)
+        self.relayout = InPlaceLayouts(self.aliases)
         self.allocations: dict[Place, _Allocation] = {}
         self.updates: list[InPlace] = []
         self.reasons: dict[Node, str] = {}
@@ -136,10 +136,12 @@ class Sweep:
         parts += update.call.written if update.call else []
         places = {part: liveness.place_of(part.source, part.steps) for part in parts}
         calls = [update.call] if update.call else []
-        calls += [each.call for each in update.pieces if not liveness.place_of(each.source).is_same(places[each.part])]
+        calls += [
+            piece.call for piece in update.pieces if not liveness.place_of(piece.source).is_same(places[piece.part])
+        ]
         pickers = liveness.pickers(update.node) or {}
-        results = {each: target for slot, target in update.targets.items() for each in pickers.get(slot, ())}
-        return _Trial(InPlace(update, calls, places), results, {each: liveness.uses([each]) for each in results})
+        results = {pick: target for slot, target in update.targets.items() for pick in pickers.get(slot, ())}
+        return _Trial(InPlace(update, calls, places), results, {result: liveness.uses([result]) for result in results})
 
     def _settle(self, trial: _Trial) -> str | None:
         if reason := next(self._objections(trial), None):
@@ -167,7 +169,7 @@ class Sweep:
             for part in update.targets.values():
                 yield from self._against_write(update, part, places[part], is_operand=times[part.source] > 1)
         for call in trial.decision.calls:
-            operands, times = set(call.operands), collections.Counter(each.source for each in call.written)
+            operands, times = set(call.operands), collections.Counter(part.source for part in call.written)
             for part in call.written:
                 # A wrapper's arguments share their one copy of a base. Those of an ATen op each have their own.
                 again = part.source in operands or (times[part.source] > 1 and not subgraphs.name_of(update.node))
@@ -183,7 +185,7 @@ class Sweep:
                 update.node, target.source, place, uses, write_back.node if write_back else None
             ):
                 yield reason
-        yield from self._against_layouts(update.node, {each: places[part] for each, part in trial.results.items()})
+        yield from self._against_layouts(update.node, {result: places[part] for result, part in trial.results.items()})
 
     def _against_target(self, node: Node, target: View, place: Place) -> Iterator[str]:
         route, layout = place.route(), place.layout
@@ -212,9 +214,16 @@ class Sweep:
             yield f"the elements that it changes may repeat, or lie outside `{part.source.name}`"
             return
         op = _torch.aten_op(node.target)
-        if op and effects.is_random(op) and not samples_alike(node, layout, self.scope.layout(node)):
+        is_random = op is not None and effects.is_random(op, node.args, node.kwargs)
+        if is_random and not samples_alike(node, layout, self.scope.layout(node)):
             yield "its random numbers follow the strides of its target"
-        elementwise = op is not None and traits.is_elementwise(op)
+        yield from self._against_reads(node, part, place, write_back, is_operand)
+
+    def _against_reads(
+        self, node: Node, part: View, place: Place, write_back: WriteBack | None, is_operand: bool
+    ) -> Iterator[str]:
+        """Those of the elements that the call changes, from the call itself on."""
+        elementwise = (op := _torch.aten_op(node.target)) is not None and traits.is_elementwise(op)
         for read in place.reads_from(self._time(node)):
             if read.user is node:
                 is_target = read.tensor is part.source and not is_operand
@@ -251,11 +260,11 @@ class Sweep:
         if not all(map(self.runtime.can_take, places.values())):
             yield "the runtime cannot take this view of the state again"
         if not self.runtime.has_strides:
-            if not all(self.scope.layout(each).is_contiguous for each in places):
+            if not all(self.scope.layout(result).is_contiguous for result in places):
                 yield "the result is not contiguous"
             return
         moved = {result: place.layout for result, place in places.items() if place.layout}
-        into_state = [self.allocations[each.top].is_input for each in places.values()]
+        into_state = [self.allocations[place.top].is_input for place in places.values()]
         shifted = any(into_state) and not keeps_layout(node)  # An input may come at any offset.
         if objector := self.relayout.objector(moved, shifted=shifted, returned=not all(into_state)):
             whose = "the caller" if objector.op == "output" else f"`{objector.name}`"
@@ -263,7 +272,7 @@ class Sweep:
 
     def _write_back(self, node: Node, place: Place) -> WriteBack | None:
         """The write-back of the state that holds this place, if the node leads to it."""
-        found = next((self.states[each] for each in place.path() if each in self.states), None)
+        found = next((self.states[outer] for outer in place.path() if outer in self.states), None)
         return found if (node, found) in self.goals.leads else None
 
     def _other_write(self, node: Node, place: Place) -> Node | None:
@@ -280,8 +289,10 @@ class Sweep:
         if top not in self.allocations:
             allocation = self.allocations[top] = _Allocation(is_input(owner))
             owners = self.liveness.owners(owner)
-            declared = (self.declared[each] for each in owners if each in self.declared)
-            allocation.writes += [(each.node, self.liveness.place_of(each.state)) for each in declared]
+            declared = (self.declared[tensor] for tensor in owners if tensor in self.declared)
+            allocation.writes += [
+                (write_back.node, self.liveness.place_of(write_back.state)) for write_back in declared
+            ]
             self._admit(top, owners, self.liveness.uses(owners))
         return self.allocations[top]
 

@@ -9,16 +9,16 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node
 
 from refunc import _torch
-from refunc._torch import OpOverload
+from refunc._torch import Kwargs, Named, OpOverload
 from refunc.aliasing.links import Slot
 from refunc.aliasing.liveness import Liveness
-from refunc.aliasing.stride_readers import packet_of
+from refunc.aliasing.strides import JOINS
 from refunc.aliasing.views import View
 from refunc.ir.commit import REASON
 from refunc.ir.layout import Info, Layout
@@ -32,7 +32,6 @@ from refunc.ops.traits import Trait
 
 aten = torch.ops.aten
 
-JOINS = (aten.cat.default, aten.stack.default)
 SCATTERED_VIEWS = {
     aten.select_scatter.default: aten.select.int,
     aten.slice_scatter.default: aten.slice.Tensor,
@@ -45,7 +44,7 @@ class Call(NamedTuple):
     """An in-place call. A View stands for each tensor that it writes."""
 
     op: OpOverload
-    named: Mapping[str, Any]
+    named: Kwargs
 
     @property
     def written(self) -> list[View]:
@@ -79,7 +78,7 @@ class Update:
     inner: Node | None = None  # The call just before `node`, if that does the work and `node` only casts its result.
 
 
-def _named(op: OpOverload, node: Node) -> dict[str, Any]:
+def _named(op: OpOverload, node: Node) -> Named:
     """The arguments, whose types the op's schema vouches for."""
     return effects.by_name(op, node.args, node.kwargs)
 
@@ -105,33 +104,41 @@ def replaced_part(scope: Scope, node: Node) -> Piece | None:
     return Piece(View(base, tuple(leaves(steps, Step))), source)
 
 
+def _operand(call: object, *packets: object) -> Node | None:
+    """The first argument, if it is a call of one of these ops."""
+    is_match = isinstance(call, Node) and effects.packet_of(call) in packets
+    return next(iter(leaves(call.args[:1], Node)), None) if isinstance(call, Node) and is_match else None
+
+
+def _counts_to(scope: Scope, node: Node, length: int) -> bool:
+    if effects.packet_of(node) is not aten.arange or "step" in node.kwargs:
+        return False
+    return node.args in ((length,), (0, length), (0, length, 1)) and scope.layout(node).dtype is torch.int64
+
+
 def _selected_by_mask(scope: Scope, node: Node) -> Piece | None:
     """Core ATen's `select_scatter`: where(arange(n).view(...) == index, source.unsqueeze(dim).expand(...), base)."""
-
-    def operand(call: object, *packets: object) -> Node | None:
-        matches = isinstance(call, Node) and packet_of(call) in packets and call.args
-        return call.args[0] if isinstance(call, Node) and matches and isinstance(call.args[0], Node) else None
-
     mask, spread, base = (*node.args, None, None, None)[:3]
-    shaped, raised = operand(mask, aten.eq), operand(spread, aten.expand, aten.expand_copy)
-    counted, source = operand(shaped, aten.view, aten.view_copy), operand(raised, aten.unsqueeze, aten.unsqueeze_copy)
+    shaped, raised = _operand(mask, aten.eq), _operand(spread, aten.expand, aten.expand_copy)
+    counted, source = _operand(shaped, aten.view, aten.view_copy), _operand(raised, aten.unsqueeze, aten.unsqueeze_copy)
     if not (shaped and raised and counted and source and isinstance(mask, Node) and isinstance(base, Node)):
         return None
     whole, index, dim = scope.layout(base), mask.args[1], raised.args[1]
-    if packet_of(counted) is not aten.arange or type(index) is not int or type(dim) is not int:
+    if type(index) is not int or type(dim) is not int or not _is_in_static_range(whole, dim, index):
         return None
-    if not whole.rank or type(length := whole.size[dim := dim % whole.rank]) is not int or not 0 <= index < length:
-        return None
-    along = [length if each == dim else 1 for each in range(whole.rank)]
+    length = int(whole.size[dim := dim % whole.rank])
+    along = [length if axis == dim else 1 for axis in range(whole.rank)]
     fits = (
-        counted.args in ((length,), (0, length), (0, length, 1))
-        and "step" not in counted.kwargs
-        and scope.layout(counted).dtype is torch.int64
+        _counts_to(scope, counted, length)
         and same_shape(scope.layout(shaped).size, along)
         and same_shape(scope.layout(raised).size, [*whole.size[:dim], 1, *whole.size[dim + 1 :]])
         and scope.layout(source).dtype == whole.dtype
     )
     return Piece(View(base, (Select(dim, index),)), source) if fits else None
+
+
+def _is_in_static_range(layout: Layout, dim: int, index: int) -> bool:
+    return layout.rank > 0 and type(length := layout.size[dim]) is int and 0 <= index < length
 
 
 Rule = Callable[[Liveness, Node, OpOverload], "Update | None"]
@@ -160,7 +167,7 @@ def _scatter(liveness: Liveness, node: Node, op: OpOverload) -> Update | None:
         return None
     masks = leaves(node.args[:2], Node) if op is aten.where.self else []
     for _ in range(2):  # Up to the arange, and to the unsqueezed source.
-        masks += [each for mask in masks for each in mask.all_input_nodes if each is not piece.source]
+        masks += [operand for mask in masks for operand in mask.all_input_nodes if operand is not piece.source]
     return Update(node, {None: View(piece.part.source)}, pieces=[piece], is_scatter=True, absorbed=masks)
 
 
@@ -192,21 +199,23 @@ def _join(liveness: Liveness, node: Node, op: OpOverload) -> Update | None:
     sources, dim = named["tensors"], named.get("dim", 0) % result.rank
     if not isinstance(sources, list | tuple):
         return None
-    layouts = [liveness.scope.layout(each) for each in sources]
+    layouts = [liveness.scope.layout(source) for source in sources]
     stacking = op is aten.stack.default
-    if any(each.dtype != result.dtype or each.rank != result.rank - stacking for each in layouts):
+    if any(layout.dtype != result.dtype or layout.rank != result.rank - stacking for layout in layouts):
         return None
     positions: list[tuple[Step, ...]] = []
     start: Int = 0
-    for index, each in enumerate(layouts):
+    for index, layout in enumerate(layouts):
         if stacking:
             positions.append((Select(dim, index),))
         else:
-            positions.append(tuple(view_rules.slicing(result, dim, start, start + each.size[dim], 1, each.size[dim])))
-            start = start + each.size[dim]
+            positions.append(
+                tuple(view_rules.slicing(result, dim, start, start + layout.size[dim], 1, layout.size[dim]))
+            )
+            start = start + layout.size[dim]
     for source, steps in zip(sources, positions):
         if whole := _whole_around(liveness, source, steps, result):
-            pieces = [Piece(View(whole.source, whole.steps + each), it) for each, it in zip(positions, sources)]
+            pieces = [Piece(View(whole.source, whole.steps + steps), it) for steps, it in zip(positions, sources)]
             return Update(node, {None: whole}, pieces=pieces, is_scatter=True)
     return None
 
@@ -227,20 +236,20 @@ def in_place_form(op: OpOverload) -> OpOverload | None:
     """The overload that writes its first argument, or only lists of tensors, and whose variant is this one."""
     name = op.overloadpacket.__name__.removesuffix("_functional")
     packet = getattr(aten, f"__i{name[2:]}" if name.startswith("__") else f"{name}_", None)
-    for each in _torch.overloads(packet) if isinstance(packet, _torch.OpOverloadPacket) else ():
-        spec = effects.signature(each)
-        variant = variant_of(each) if (spec.writes_first or _writes_lists(each)) and not spec.metadata else None
+    for overload in _torch.overloads(packet) if isinstance(packet, _torch.OpOverloadPacket) else ():
+        spec = effects.signature(overload)
+        variant = variant_of(overload) if (spec.writes_first or _writes_lists(overload)) and not spec.metadata else None
         # A composite may sample in another order than its variant, or return its argument.
         unlike = _torch.is_composite(op) and (spec.random or torch.Tag.maybe_aliasing_or_mutating in op.tags)
         if variant is not None and variant.op is op and not unlike:
-            return each
+            return overload
     return None
 
 
 def _writes_lists(op: OpOverload) -> bool:
     """As the fused optimizers do. Their variants return a list for each."""
     spec, arguments = effects.signature(op), _torch.schema(op).arguments
-    lists = {each.name for each in arguments if isinstance(each.type, torch.ListType)}
+    lists = {argument.name for argument in arguments if isinstance(argument.type, torch.ListType)}
     return len(spec.written) > 1 and lists.issuperset(spec.written) and not (spec.returns or spec.outs)
 
 
@@ -263,7 +272,7 @@ def _by_variant(liveness: Liveness, node: Node, op: OpOverload, results: Sequenc
     assert writing is not None
     named, written = _as_arguments_of(writing, op, node), effects.signature(writing).written
     several = isinstance(named[written[0]], list | tuple)
-    targets = [each for name in written for each in named[name]] if several else [named[written[0]]]
+    targets = [tensor for name in written for tensor in named[name]] if several else [named[written[0]]]
     if liveness.aliases.sources(node) or scope.mode_at(node).casts(op):
         return None
     if not _can_hold(scope.infos(targets), leaves(results or scope.parts(node), Layout), fused=len(written) > 1):
@@ -274,7 +283,7 @@ def _by_variant(liveness: Liveness, node: Node, op: OpOverload, results: Sequenc
     return Update(node, slots, Call(writing, named), is_scatter=traits.has(op, Trait.SCATTERS))
 
 
-def _as_arguments_of(writing: OpOverload, op: OpOverload, node: Node) -> dict[str, Any]:
+def _as_arguments_of(writing: OpOverload, op: OpOverload, node: Node) -> Named:
     variant, defaults = variant_of(writing), effects.signature(op).defaults
     assert variant is not None
     differing = (name for name, own, _ in variant.parameters if own in variant.defaults and name in defaults)

@@ -47,7 +47,7 @@ def served_by(scope: Scope, clone: Node) -> list[Node]:
 
 
 def _wrappers_in_turn(scope: Scope, base: Node) -> Iterator[tuple[Node, list[Step]]]:
-    """Each takes the base from the one before. It comes with the steps to the parts that it writes."""
+    """The chain of wrappers that update `base` one after another, each with the steps to the views that it writes."""
     while (wrapper := next(filter(is_wrapper, base.users), None)) and (update := unwrapped(scope, wrapper)):
         slots = [slot for slot, part in update.targets.items() if part.source is base]
         if not slots or update.call is None:
@@ -61,21 +61,25 @@ def unwrapped(scope: Scope, node: Node) -> Update | None:
     op = _torch.aten_op(node.args[0])
     if op is None or torch.Tag.out in op.tags or any(effects.signature(op).returns) or "val" not in node.meta:
         return None
-    spec = effects.signature(op)
-    named: dict[str, object] = {name: node.kwargs[name] for name in spec.names if name in node.kwargs}
-    if "_all_bases" in node.kwargs:
-        cloned: Sequence[object] = leaves(node.kwargs["_all_bases"], Node)
-        named |= {name: _argument(scope, node, f"_{name}", leaves(cloned, Node)) for name in spec.written}
-    else:
-        cloned = [named.get(name) for name in spec.names if name in spec.written]
-        if any(isinstance(each, list | tuple) for each in cloned):
-            return None
-        named |= {name: mapped(lambda each: each and View(each), named.get(name)) for name in spec.written}
+    named, cloned = _arguments(scope, node, op)
+    if any(isinstance(base, list | tuple) for base in cloned):
+        return None
     first = len(scope.parts(node)) - len(cloned)
     targets: dict[Slot, View] = {
-        first + index: View(each) for index, each in enumerate(cloned) if isinstance(each, Node)
+        first + index: View(base) for index, base in enumerate(cloned) if isinstance(base, Node)
     }
     return Update(node, targets, Call(op, named), is_scatter=True) if targets and first == _count(op) else None
+
+
+def _arguments(scope: Scope, node: Node, op: OpOverload) -> tuple[dict[str, object], Sequence[object]]:
+    """The op's arguments by name, with a View for each that it writes, and what the wrapper clones."""
+    spec = effects.signature(op)
+    named: dict[str, object] = {name: node.kwargs[name] for name in spec.names if name in node.kwargs}
+    if "_all_bases" in node.kwargs:  # auto_functionalized_v2
+        bases = leaves(node.kwargs["_all_bases"], Node)
+        return named | {name: _argument(scope, node, f"_{name}", bases) for name in spec.written}, bases
+    views = {name: mapped(lambda tensor: tensor and View(tensor), named.get(name)) for name in spec.written}
+    return named | views, [named.get(name) for name in spec.names if name in spec.written]
 
 
 def _count(op: OpOverload) -> int:

@@ -1,1 +1,1 @@
-"""Taking the writes out of one graph."""
+"""Functionalization: taking the writes out of one graph."""

@@ -49,7 +49,7 @@ def finish(env: Environment, operands: dict[Node, Binding], exit: Exit) -> list[
     given = output.args[0]
     results = list(given) if isinstance(given, list | tuple) else [given]
     if isinstance(exit, AsResults):
-        results = [each for index, each in enumerate(results) if index not in exit.dropped]
+        results = [result for index, result in enumerate(results) if index not in exit.dropped]
     values = (*boundary.outputs(results), *map(boundary.final_value, returned))
     single = not isinstance(given, list | tuple) and len(results) == len(values) == 1
     env.draft.rewire(output, (values[0] if single else values,), {})
@@ -60,7 +60,9 @@ class _Boundary:
     def __init__(self, env: Environment, operands: dict[Node, Binding], exit: Exit) -> None:
         self.env, self.draft, self.operands = env, env.draft, operands
         self.exit = exit
-        self.owners: dict[Hashable, object] = dict.fromkeys(each.allocation for each in env.scope.inputs.values())
+        self.owners: dict[Hashable, object] = dict.fromkeys(
+            placement.allocation for placement in env.scope.inputs.values()
+        )
         self.bases: dict[Storage, Value] = {}
         self.roots = {root.node: root for s in env.plan.storages if s.external for root in s.roots}
         self.counts: collections.Counter[Storage] = collections.Counter()
@@ -125,7 +127,7 @@ class _Boundary:
 
     def _owned(self, value: Value, owner: object, layout: Layout) -> Value:
         """The value, or a copy if it lies in an input or in an output that eager keeps apart from it."""
-        if all(self.owners.setdefault(each, owner) is owner for each in self.env.allocations_of(value)):
+        if all(self.owners.setdefault(allocation, owner) is owner for allocation in self.env.allocations_of(value)):
             return value
         copied = emit.copy(self.draft, value, layout.dense, emit.APART)
         return emit.restride(self.draft, copied, layout if layout.is_dense else layout.dense)

@@ -32,7 +32,7 @@ def draft_assumptions(draft: Draft, assumed: Assumptions) -> None:
         message = f"the input {node} must start where the example did in its storage, as as_strided counts from there"
         _check(draft, draft.call(operator.eq, (actual, offset), {}, True), message)
     for first, second, distance in assumed.distances:
-        offsets = (draft.infer(aten.sym_storage_offset.default, draft.existing(each)) for each in (second, first))
+        offsets = (draft.infer(aten.sym_storage_offset.default, draft.existing(tensor)) for tensor in (second, first))
         apart = draft.call(operator.sub, tuple(offsets), {}, distance)
         holds = draft.call(operator.eq, (apart, distance), {}, True)
         _check(draft, holds, f"the inputs {first} and {second} must overlap as they did in the example")
@@ -60,8 +60,10 @@ def is_view(draft: Draft, obstacles: Sequence[Obstacle], like: Layout) -> Value:
     def folded(op: Target, tests: Iterable[Value]) -> Value:
         return functools.reduce(functools.partial(draft.infer, op), tests)
 
-    distinct = {key_of(each): each for each in obstacles or [[0]]}.values()
-    return folded(aten.logical_and.default, (folded(aten.logical_or.default, map(is_zero, each)) for each in distinct))
+    distinct = {key_of(obstacle): obstacle for obstacle in obstacles or [[0]]}.values()
+    return folded(
+        aten.logical_and.default, (folded(aten.logical_or.default, map(is_zero, obstacle)) for obstacle in distinct)
+    )
 
 
 def _check(draft: Draft, holds: Value, message: str) -> None:

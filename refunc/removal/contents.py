@@ -43,13 +43,13 @@ class Contents:
         if top in self._known:
             return self._descend(top, chain, self._known)
         cell, taken = self._cells[top], 0
-        for index, each in enumerate(chain):
-            if each.step is None:
+        for index, view in enumerate(chain):
+            if view.step is None:
                 continue
-            inner, step = cell.enter(each.step)
+            inner, step = cell.enter(view.step)
             if step is None:
-                cell = self._cells[each] = inner
-                top, taken = each, index + 1
+                cell = self._cells[view] = inner
+                top, taken = view, index + 1
                 continue
             if inner.touches(step):
                 inner.settle(self.draft)
@@ -58,8 +58,8 @@ class Contents:
             if inner is cell:
                 self._descend(top, chain[taken : index + 1], partial)
             else:
-                partial = {each: self._step(step, inner.value)}
-            self._descend(each, chain[index + 1 :], partial)
+                partial = {view: self._step(step, inner.value)}
+            self._descend(view, chain[index + 1 :], partial)
             self._known.update((below, partial[below]) for below in chain[index:])
             return partial[alias]
         self._known[top] = cell.settle(self.draft)
@@ -102,12 +102,12 @@ class Contents:
         top = top or self.storage.base
         chain = alias.path()
         values = {top: base}
-        for each in reversed(chain[: chain.index(top)]):
-            if each.step is None and each.source and each.source is each.parent:
+        for view in reversed(chain[: chain.index(top)]):
+            if view.step is None and view.source and view.source is view.parent:
                 # The call returns its argument, and is skipped: a later tracer may turn a dropout into a copy.
-                values[each] = values[each.source]
+                values[view] = values[view.source]
             else:
-                values[each] = self._view(each, values, rewire=True)
+                values[view] = self._view(view, values, rewire=True)
         return values[alias]
 
     def template(self, alias: Alias) -> Value:
@@ -127,11 +127,11 @@ class Contents:
         top, chain = self._climb(alias, ())
         cell = self._cells[top]
         values = {top: cell.value}
-        last = next((each for each in reversed(chain) if each.step is not None), None)
-        for each in chain:
-            if each.step is not None:
-                cell = self._open(cell, each, each.step, values, value if each is last else None)
-            self._cells[each], values[each] = cell, cell.value
+        last = next((view for view in reversed(chain) if view.step is not None), None)
+        for view in chain:
+            if view.step is not None:
+                cell = self._open(cell, view, view.step, values, value if view is last else None)
+            self._cells[view], values[view] = cell, cell.value
         cell.clear()
         cell.value, cell.write = value, node
 
@@ -169,8 +169,8 @@ class Contents:
 
     def _descend(self, top: Alias, chain: Sequence[Alias], values: Values, *, rewire: bool = True) -> Value:
         value = values[top]
-        for each in chain:
-            value = values[each] = self._view(each, values, rewire)
+        for view in chain:
+            value = values[view] = self._view(view, values, rewire)
         return value
 
     def _view(self, alias: Alias, values: Values, rewire: bool) -> Value:
@@ -199,27 +199,33 @@ class Contents:
         if alias.absolute and not (of_dense_base and same(source.layout.offset, wanted.offset)):
             return None
         if (node, source) not in self._views:
-            viewed = next(each for each in node.all_input_nodes if each in draft.aliased)
+            viewed = next(operand for operand in node.all_input_nodes if operand in draft.aliased)
             if source.node is viewed and node not in draft.reused:
                 result = draft.unchanged(node)
                 result.base = source.owner
-            elif rewire and node not in draft.claimed and source.anchor < draft.scope.position[node]:
-                with draft.after(source.anchor, self.last_write):
-                    restridable = wanted.is_dense and not alias.source.inexact
-                    fitting = emit.restride(draft, source, wanted) if restridable else source
-                if not emit.has_strides(fitting, wanted) or fitting.anchor >= draft.scope.position[node]:
-                    return None
-                if alias.absolute and not same(fitting.layout.offset, wanted.offset):
-                    return None
-                args, kwargs = map_nodes(
-                    (node.args, node.kwargs), lambda n: fitting if n is viewed else draft.existing(n)
-                )
-                result = draft.reuse(node, args, kwargs, self._layout_over(alias, fitting), fitting)
+            elif rewire and (rewired := self._rewired(alias, viewed, source)):
+                result = rewired
             else:
                 return None
             self._views[node, source] = result
         result = self._views[node, source]
         return result if alias.index is None else draft.item(result, alias.index, alias.picker)
+
+    def _rewired(self, alias: Alias, viewed: Node, source: Value) -> Value | None:
+        """The alias's node with `source` in place of `viewed`, if it is free and `source` can be made to fit."""
+        draft, node = self.draft, alias.node
+        assert node is not None and alias.source is not None
+        wanted, position = alias.source.layout, draft.scope.position[node]
+        if node in draft.claimed or source.anchor >= position:
+            return None
+        with draft.after(source.anchor, self.last_write):
+            fitting = emit.restride(draft, source, wanted) if wanted.is_dense and not alias.source.inexact else source
+        if not emit.has_strides(fitting, wanted) or fitting.anchor >= position:
+            return None
+        if alias.absolute and not same(fitting.layout.offset, wanted.offset):
+            return None
+        args, kwargs = map_nodes((node.args, node.kwargs), lambda n: fitting if n is viewed else draft.existing(n))
+        return draft.reuse(node, args, kwargs, self._layout_over(alias, fitting), fitting)
 
     def _layout_over(self, alias: Alias, source: Value) -> Info:
         """What the alias's node gives for a source that lies elsewhere in its storage than the traced one."""
@@ -229,4 +235,6 @@ class Contents:
         own = alias.layout if alias.index is None else self.draft.scope.info(alias.node)
         if same(shift, 0):
             return own
-        return mapped(lambda each: each.at(each.size, each.stride, each.offset + shift // each.dtype.itemsize), own)
+        return mapped(
+            lambda layout: layout.at(layout.size, layout.stride, layout.offset + shift // layout.dtype.itemsize), own
+        )

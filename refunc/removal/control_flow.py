@@ -70,8 +70,10 @@ def outcome_of(draft: Draft, node: Node, values: Mapping[Node, Value], rewrite: 
     views = {slot or 0 for slot, link in aliases_of(scope).links(node).items() if isinstance(link, View)}
     dropped = set() if flow.backward else views
     bodies = {
-        each: _rewritten(scope, node, each, rewrite, *((written, dropped) if each in flow.producers else ()))[0]
-        for each in flow.bodies
+        reference: _rewritten(
+            scope, node, reference, rewrite, *((written, dropped) if reference in flow.producers else ())
+        )[0]
+        for reference in flow.bodies
     }
     call = _Call(draft, node, values, bodies)
     if flow.runs is Runs.REPEATEDLY:
@@ -121,7 +123,7 @@ class _Call:
         self.kwargs = dict(_torch.map_nodes(_torch.without_writes(node.kwargs), inputs.__getitem__))
         if (key := self.rule.cache_key) is not None:
             # What becomes of a subgraph depends on how its operands alias, so the key follows the result.
-            text = "".join(str(each.graph) for body in bodies.values() for each in subgraphs.all_modules(body))
+            text = "".join(str(module.graph) for body in bodies.values() for module in subgraphs.all_modules(body))
             self.args[key] = f"{self.args[key]}_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
 
     def _fetched(self, reference: Node, body: GraphModule) -> Value:
@@ -147,12 +149,12 @@ class _Call:
 def _references_by_path(scope: Scope) -> Mapping[object, int]:
     if _references_by_path not in scope.cache:
         references = scope.graph.find_nodes(op="get_attr")
-        scope.cache[_references_by_path] = collections.Counter(each.target for each in references)
+        scope.cache[_references_by_path] = collections.Counter(reference.target for reference in references)
     return scope.cache[_references_by_path]
 
 
 def _infos(results: Iterable[object]) -> list[Info]:
-    return [described(each.meta["val"] if isinstance(each, Node) else each) for each in results]
+    return [described(result.meta["val"] if isinstance(result, Node) else result) for result in results]
 
 
 def _region(
@@ -208,16 +210,16 @@ class _Written(NamedTuple):
 
 def _loop(call: _Call, flow: Flow, written: Sequence[int]) -> tuple[dict[int, Value], list[Value | None]]:
     draft, results, kinds = call.draft, call.results, _Written.of(flow, written)
-    operands: list[Value] = [each for group in call.rule.groups(call.args) for each in group]
+    operands: list[Value] = [operand for group in call.rule.groups(call.args) for operand in group]
     extras = _more_to_carry(draft, operands, kinds)
-    _fit_bodies(call, flow, written, [each.layout for each in extras[len(kinds.promoted) :]])
+    _fit_bodies(call, flow, written, [extra.layout for extra in extras[len(kinds.promoted) :]])
     op, first_shared = call.rule.to_carry if extras else None, flow.carried + flow.mapped
     if op is not None:
         call.args = [*call.args[: len(flow.bodies)], [], [], ()]
     shared = [operands[index] for index in range(first_shared, len(operands)) if index not in kinds.promoted]
     groups = [*operands[: flow.carried], *extras], operands[flow.carried : first_shared], shared
     call.args = (call.rule if op is None else RULES[op]).regrouped(call.args, *groups)
-    infos = [*results[: flow.carried], *(each.layout.dense for each in extras), *results[flow.carried :]]
+    infos = [*results[: flow.carried], *(extra.layout.dense for extra in extras), *results[flow.carried :]]
     order = [*enumerate([*kinds.promoted, *kinds.snapshots], flow.carried), *enumerate(kinds.stacked, len(infos))]
     infos += [operands[index].layout.contiguous for index in kinds.stacked]
 
@@ -245,7 +247,7 @@ def _fit_bodies(call: _Call, flow: Flow, written: Sequence[int], layouts: Sequen
         if reference in flow.producers:
             old: list[Any] = subgraphs.results_of(body)
             finals = dict(zip(written, old[count:]))
-            snapshots, stacked, promoted = ([finals[index] for index in each] for each in kinds)
+            snapshots, stacked, promoted = ([finals[index] for index in positions] for positions in kinds)
             carried, rest = [*old[: flow.carried], *promoted], [*old[flow.carried : count], *stacked]
             _return_with_snapshots(call.draft, body, carried, leaves(snapshots, Node), added, rest)
 

@@ -34,22 +34,22 @@ def parts(env: Environment, visit: Visit, op: OpOverload) -> dict[Node, Part]:
     for storage, written in targets.items():
         whole = storage.base.layout
         sharing = [
-            (each, alias)
-            for each in leaves((visit.node.args, visit.node.kwargs), Node)
-            if isinstance(alias := visit.operands.get(each), Alias) and alias.storage is storage
+            (argument, alias)
+            for argument in leaves((visit.node.args, visit.node.kwargs), Node)
+            if isinstance(alias := visit.operands.get(argument), Alias) and alias.storage is storage
             if any(_goes_with(op, alias, target, alias in written) for target in written)
         ]
         if len(sharing) > 1 or (sharing and _is_fixed_view(sharing[0][1])):
             value = custom_ops.with_fixed_strides(env.draft, env.contents(storage).read(storage.base), whole)
-            for each, alias in sharing:
+            for argument, alias in sharing:
                 view = alias.layout
-                found[each] = Part(value, view.at(view.size, view.stride, simplified(view.offset - whole.offset)))
+                found[argument] = Part(value, view.at(view.size, view.stride, simplified(view.offset - whole.offset)))
     return found
 
 
 def store(env: Environment, visit: Visit, given: Mapping[Node, Part], new: Mapping[Node, Value], tracked: bool) -> None:
     """Take the new wholes from the values that the call left. The other targets come after these."""
-    for storage, value in {visit.targets[each].storage: new[each] for each in new if each in given}.items():
+    for storage, value in {visit.targets[target].storage: new[target] for target in new if target in given}.items():
         env.contents(storage).write(storage.base, value, visit.node, tracked=tracked)
 
 

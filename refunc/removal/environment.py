@@ -79,12 +79,12 @@ class Environment:
         if binding is None or self.untouched(binding):
             return self.draft.unchanged(node)
 
-        def element(each: Binding) -> Held:
-            if isinstance(each, Result):
-                return self.results[each.write][each.index]
-            if isinstance(each, Alias):
-                return how(self.contents(each.storage), each)
-            return None if each is None else list(map(element, each))
+        def element(item: Binding) -> Held:
+            if isinstance(item, Result):
+                return self.results[item.write][item.index]
+            if isinstance(item, Alias):
+                return how(self.contents(item.storage), item)
+            return None if item is None else list(map(element, item))
 
         return element(binding)
 

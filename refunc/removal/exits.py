@@ -37,7 +37,7 @@ class AsResults:
 
 @dataclass(frozen=True)
 class Discarded:
-    """For a table entry, which works on copies: nobody sees the inputs afterwards."""
+    """For a decomposition, which works on copies: nobody sees the inputs afterwards."""
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ def _is_reached(scope: Scope, plan: Plan, node: Node, nodes: set[Node], storages
         return False
     if not subgraphs.tracks_grad(scope, node):
         return node in plan.aliases and not nodes.isdisjoint(aliases_of(scope).sources(node))
-    aliases = (alias for each in node.all_input_nodes for alias in leaves(plan.aliases.get(each), Alias))
+    aliases = (alias for operand in node.all_input_nodes for alias in leaves(plan.aliases.get(operand), Alias))
     return not nodes.isdisjoint(node.all_input_nodes) or (
         bool(storages) and any(a.storage in storages for a in aliases)
     )
@@ -65,8 +65,12 @@ def check_detached(scope: Scope, plan: Plan, needs_grad: Container[Node]) -> Non
         for target, alias in visit.targets.items():
             given = visit.operands[target]
             bypassed = isinstance(given, Alias) and given.detached is not alias.detached
-            sources = (each for each in visit.node.all_input_nodes if each is not target)
-            if bypassed and subgraphs.tracks_grad(scope, visit.node) and any(each in needs_grad for each in sources):
+            sources = (operand for operand in visit.node.all_input_nodes if operand is not target)
+            if (
+                bypassed
+                and subgraphs.tracks_grad(scope, visit.node)
+                and any(source in needs_grad for source in sources)
+            ):
                 reason = "It gives a gradient to a detached tensor whose elements overlap. Detach the part written."
                 raise refusal(visit.node, reason)
 

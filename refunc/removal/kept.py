@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from refunc import _torch
-from refunc._torch import OpOverload
+from refunc._torch import Named, OpOverload
 from refunc.aliasing import scan
 from refunc.aliasing.links import picked
 from refunc.aliasing.regions import Region, aliases_of, find_regions
@@ -21,7 +21,6 @@ from refunc.ir.scope import Scope, is_input
 from refunc.ir.sizes import same_shape
 from refunc.ir.value import Value
 from refunc.ops import effects, functional_forms, subgraphs, traits
-from refunc.ops.out_of_place import Named
 from refunc.ops.selection import Selector
 from refunc.ops.traits import Trait
 from refunc.removal.plan import is_literal
@@ -41,7 +40,7 @@ def _holds_kept(write: Node, keep: Selector) -> bool:
     if not subgraphs.name_of(write):
         return keep(write)
     modules = (
-        each for body in subgraphs.flow_of(write).bodies for each in subgraphs.all_modules(subgraphs.body_of(body))
+        module for body in subgraphs.flow_of(write).bodies for module in subgraphs.all_modules(subgraphs.body_of(body))
     )
     return any(keep(node) for module in modules for node in scan.suspects(module).writes)
 
@@ -76,7 +75,7 @@ def _reached_by_gradients(scope: Scope, regions: Sequence[Region]) -> set[Node]:
     reached, written = set(scope.grad_inputs), set[Node]()
     aliases = {write: region.nodes for region in regions for write in region.writes}
     for node in scope.position if reached else ():
-        if any(each in reached or each in written for each in node.all_input_nodes) and subgraphs.tracks_grad(
+        if any(operand in reached or operand in written for operand in node.all_input_nodes) and subgraphs.tracks_grad(
             scope, node
         ):
             reached.add(node)
@@ -93,9 +92,7 @@ def _as_copies(draft: Draft, op: OpOverload, named: Named) -> list[Value | None]
         return [target]
     if spec.metadata:
         raise Unsupported(f"It changes a tensor's shape or strides, which no `copy_` can do. {remedy}")
-    tensors = [each for each in leaves(named, Value) if each.node is not None and each.is_tensor]
-    allocations = [aliases_of(draft.scope).locate(each.node).allocation for each in tensors if each.node]
-    if op.namespace != "aten" and len(set(allocations)) < len(allocations):
+    if op.namespace != "aten" and _share_storage(draft.scope, leaves(named, Value)):
         raise Unsupported(f"Some of its arguments share storage, which copies of them would not. {remedy}")
     form = functional_forms.compute(draft, op, named | _safe_to_save(draft, op, named))
     copies = {}
@@ -106,6 +103,13 @@ def _as_copies(draft: Draft, op: OpOverload, named: Named) -> list[Value | None]
             copies[name] = draft.call(aten.copy_.default, (target, value), {}, target.layout, target)
             copies[name].live = True
     return [copies[name] if name else result for name, result in zip(spec.returns, form.results)]
+
+
+def _share_storage(scope: Scope, values: Sequence[Value]) -> bool:
+    allocations = [
+        aliases_of(scope).locate(value.node).allocation for value in values if value.node and value.is_tensor
+    ]
+    return len(set(allocations)) < len(allocations)
 
 
 def _safe_to_save(draft: Draft, op: OpOverload, named: Named) -> Named:
@@ -119,4 +123,4 @@ def _safe_to_save(draft: Draft, op: OpOverload, named: Named) -> Named:
     ):
         return {}
     reason = "backward needs it, and it is written in place"
-    return {"self": mapped(lambda each: emit.copy(draft, each, each.layout.dense, reason), named["self"])}
+    return {"self": mapped(lambda target: emit.copy(draft, target, target.layout.dense, reason), named["self"])}

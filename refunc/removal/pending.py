@@ -61,8 +61,8 @@ class Cell:
             return None
         if bounds.start >= self.ranges[-1][0].end:  # Most runs of writes go forward.
             return range(0)
-        first = bisect.bisect_right(self.ranges, bounds.start, key=lambda entry: entry[0].end)
-        return range(first, bisect.bisect_left(self.ranges, bounds.end, key=lambda entry: entry[0].start))
+        first = bisect.bisect_right(self.ranges, bounds.start, key=lambda pair: pair[0].end)
+        return range(first, bisect.bisect_left(self.ranges, bounds.end, key=lambda pair: pair[0].start))
 
     def forget_within(self, step: Step) -> None:
         """Drop the edits that an overwrite of this view makes pointless."""
@@ -77,7 +77,7 @@ class Cell:
         """Start an edit, which must be disjoint from the others."""
         cell = self.edits[step.key] = Cell(value, step, self.part or (many_writes and not step.whole))
         if step.bounds is not None:
-            bisect.insort(self.ranges, (step.bounds, cell), key=lambda entry: entry[0])
+            bisect.insort(self.ranges, (step.bounds, cell), key=lambda pair: pair[0])
         return cell
 
     def descendants(self) -> list[Cell]:
@@ -127,13 +127,19 @@ def _merged(draft: Draft, cell: Cell) -> Value:
         rows = {bounds.start: edit.value for bounds, edit in edits}
         pieces = [rows.get(index) or Select(dim, index).apply(draft, parent) for index in range(length)]
         return _joined(draft, aten.stack.default, pieces, dim, parent)
+    return _concatenated(draft, parent, edits)
+
+
+def _concatenated(draft: Draft, parent: Value, edits: list[tuple[Bounds, Cell]]) -> Value:
+    """One `cat` of the edits and of the parent's stretches between them."""
+    dim = edits[0][0].dim
     pieces, done = [], 0
     for (_, start, end), edit in edits:
         pieces += [_stretch(draft, parent, dim, done, start)] if start > done else []
         value, size = edit.value, edit.value.layout.size
         pieces.append(emit.reshape(draft, value, [*size[:dim], 1, *size[dim:]]) if type(edit.step) is Select else value)
         done = end
-    if done < sys.maxsize and not known(length <= done):
+    if done < sys.maxsize and not known(parent.layout.size[dim] <= done):
         pieces.append(_stretch(draft, parent, dim, done, sys.maxsize))
     return _joined(draft, aten.cat.default, pieces, dim, parent)
 

@@ -77,7 +77,9 @@ class Plan:
 
     @cached_property
     def written_inputs(self) -> dict[Node, Alias]:
-        return {root.node: root for each in self.storages if each.external for root in each.written if root.node}
+        return {
+            root.node: root for storage in self.storages if storage.external for root in storage.written if root.node
+        }
 
 
 class _Tensor:
@@ -96,7 +98,7 @@ _Held: TypeAlias = "_Tensor | Result | list[_Held] | None"
 def _binding(held: _Held) -> Binding:
     if isinstance(held, _Tensor):
         return held.alias
-    return [_binding(each) for each in held] if isinstance(held, list) else held
+    return [_binding(item) for item in held] if isinstance(held, list) else held
 
 
 def make_plan(scope: Scope, regions: Sequence[Region]) -> Plan | None:
@@ -114,9 +116,9 @@ def make_plan(scope: Scope, regions: Sequence[Region]) -> Plan | None:
             continue
         planner = planner_of.get(node)
         operands = {
-            each: _binding(planner_of[each].held[each])
-            for each in aliases.graph.predecessors(node)
-            if each in planner_of
+            operand: _binding(planner_of[operand].held[operand])
+            for operand in aliases.graph.predecessors(node)
+            if operand in planner_of
         }
         if planner is None:
             plan.visits.append(Visit(node, operands))
@@ -214,11 +216,11 @@ class _Planner:
             return self._result(node, None, info, found.get(None), movable)
         siblings: dict[Hashable, list[tuple[Node, int, Layout]]] = collections.defaultdict(list)
         held: list[_Held] = []
-        for index, each in enumerate(info):
+        for index, part in enumerate(info):
             link = found.get(index) or found.get(None)
             if isinstance(link, Sibling):
                 siblings[link.placement.allocation].append((node, index, link.placement.layout))
-            held.append(None if isinstance(link, Sibling) else self._result(node, index, each, link, movable))
+            held.append(None if isinstance(link, Sibling) else self._result(node, index, part, link, movable))
         for group in siblings.values():
             for (_, index, _), root in zip(group, self.storages.create(group)):
                 held[index] = _Tensor(root)
@@ -234,7 +236,7 @@ class _Planner:
         (root,) = self.storages.create([(node, index, info)])
         if isinstance(link, Unknown):
             doubt = f"The tensor written may have other aliases, through {located(node)}\n  {link.reason}."
-            for alias in [root, *leaves([_binding(self.held[each]) for each in link.sources], Alias)]:
+            for alias in [root, *leaves([_binding(self.held[source]) for source in link.sources], Alias)]:
                 alias.storage.doubt = doubt
         return _Tensor(root)
 
@@ -310,19 +312,21 @@ class _Planner:
         written = effects.written_names(op, named)
         uses, one_value = [], True
         for name, argument in named.items():
-            for position, each in enumerate(leaves(argument, Node)):
-                listed = position if each is not argument else None
-                aliases = [self._tensor(each).alias] if name in written else leaves(visit.operands.get(each), Alias)
+            for position, operand in enumerate(leaves(argument, Node)):
+                listed = position if operand is not argument else None
+                aliases = (
+                    [self._tensor(operand).alias] if name in written else leaves(visit.operands.get(operand), Alias)
+                )
                 uses += [hazards.Use(alias, name, listed, name in written) for alias in aliases]
-                info = self.scope.info(each)
+                info = self.scope.info(operand)
                 one_value &= name in written or not isinstance(info, Layout) or known(info.span <= 1)
         return hazards.check(op, uses, one_value)
 
     def _move(self, visit: Visit, target: Node, alias: Alias) -> None:
         tensor = self._tensor(target)
         visit.moved += (tensor.alias.storage, alias.storage)
-        for each in self.same_objects.get(tensor, [tensor]):
-            each.alias, each.moved_by = alias, visit.node
+        for same in self.same_objects.get(tensor, [tensor]):
+            same.alias, same.moved_by = alias, visit.node
 
     def _change_metadata(self, visit: Visit, op: OpOverload, target: Node) -> None:
         node, alias = visit.node, self._tensor(target).alias
@@ -339,7 +343,7 @@ class _Planner:
         self._move(visit, target, moved)
 
     def _resize_outs(self, visit: Visit, op: OpOverload) -> None:
-        layouts = {each: bound.layout for each, bound in visit.operands.items() if isinstance(bound, Alias)}
+        layouts = {operand: bound.layout for operand, bound in visit.operands.items() if isinstance(bound, Alias)}
         for index, (target, layout) in enumerate(resized_outs(self.scratch, visit.node, op, layouts).items()):
             alias = self._tensor(target).alias
             storage = alias.storage

@@ -7,14 +7,15 @@ import functools
 from torch.fx import Node
 
 from refunc import _torch
-from refunc.aliasing import stride_readers, view_or_copy
+from refunc.aliasing import strides, view_or_copy
 from refunc.aliasing.storage import Alias
 from refunc.ir import emit
+from refunc.ir.layout import Layout
 from refunc.ir.nested import leaves
 from refunc.ir.scope import Scope
 from refunc.ir.sizes import same_shape
 from refunc.ir.value import Value
-from refunc.ops import traits
+from refunc.ops import effects, traits
 from refunc.ops.traits import Trait
 from refunc.removal.contents import Contents
 from refunc.removal.environment import Environment, Held, Reading
@@ -24,15 +25,15 @@ from refunc.removal.plan import Binding, Visit
 def read(env: Environment, visit: Visit) -> None:
     node, draft = visit.node, env.draft
     if all(map(env.untouched, visit.operands.values())):
-        for each in visit.operands:
-            draft.unchanged(each)
+        for operand in visit.operands:
+            draft.unchanged(operand)
         return
     values = _arguments(env, visit)
     if node in draft.needs_grad and env.written_inputs:
-        for each, value in values.items():
-            if type(value) is Value and value.node is not each and value.layout.is_dense:
-                values[each] = env.safe_to_save(value)
-    draft.rewire(node, *_torch.map_nodes((node.args, node.kwargs), lambda each: values.get(each, each)))
+        for operand, value in values.items():
+            if type(value) is Value and value.node is not operand and value.layout.is_dense:
+                values[operand] = env.safe_to_save(value)
+    draft.rewire(node, *_torch.map_nodes((node.args, node.kwargs), lambda operand: values.get(operand, operand)))
     for alias in leaves(visit.results, Alias):
         if alias.node is node and alias.parent is not None and alias.storage in env.followed:
             _keep_view(env, visit, alias, values)
@@ -41,7 +42,9 @@ def read(env: Environment, visit: Visit) -> None:
 def _keep_view(env: Environment, visit: Visit, alias: Alias, arguments: dict[Node, Held]) -> None:
     """A view that stays where it is holds the right contents until the next write."""
     storage = alias.storage
-    viewed = [arguments[each] for each, bound in visit.operands.items() if getattr(bound, "storage", None) is storage]
+    viewed = [
+        arguments[operand] for operand, bound in visit.operands.items() if getattr(bound, "storage", None) is storage
+    ]
     if len(viewed) == 1 and all(root is alias or root.node is not visit.node for root in storage.roots):
         value = env.draft.existing(visit.node)
         if alias.index is not None:
@@ -51,10 +54,10 @@ def _keep_view(env: Environment, visit: Visit, alias: Alias, arguments: dict[Nod
 
 
 def _arguments(env: Environment, visit: Visit) -> dict[Node, Held]:
-    node, packet = visit.node, stride_readers.packet_of(visit.node)
+    node, packet = visit.node, effects.packet_of(visit.node)
 
     def each_by(how: Reading) -> dict[Node, Held]:
-        return {each: env.value(each, bound, how) for each, bound in visit.operands.items()}
+        return {operand: env.value(operand, bound, how) for operand, bound in visit.operands.items()}
 
     if traits.has(node, Trait.READS_STORAGE):
         return each_by(functools.partial(Contents.read_exactly, with_storage=True))
@@ -63,7 +66,7 @@ def _arguments(env: Environment, visit: Visit) -> dict[Node, Held]:
     if packet is None or _may_become_a_view(env.scope, node):
         return each_by(Contents.read_with_strides)
     values = each_by(Contents.read)
-    changed = {each: value for each, value in values.items() if not _fits(value, visit.operands[each])}
+    changed = {operand: value for operand, value in values.items() if not _fits(value, visit.operands[operand])}
     return values if not changed or _tolerates(env.scope, node, changed) else each_by(_read_for_kernel)
 
 
@@ -73,12 +76,21 @@ def _may_become_a_view(scope: Scope, node: Node) -> bool:
 
 
 def _tolerates(scope: Scope, node: Node, changed: dict[Node, Held]) -> bool:
-    values = {each: value for each, value in changed.items() if type(value) is Value}
+    values = {operand: value for operand, value in changed.items() if type(value) is Value}
     if len(values) < len(changed):
         return False
-    options = {each: stride_readers.candidates(value.layout, value.unsure) for each, value in values.items()}
+    op = _torch.aten_op(node.target)
+    makers = (value.owner.target for value in values.values() if value.unsure)
+    if op is not None and _torch.is_composite(op) and any(traits.has(m, Trait.FAKE_STRIDES_DIFFER) for m in makers):
+        return False  # Lowering it picks its views by the fake strides.
+    options = {operand: _possible_layouts(value) for operand, value in values.items()}
     turns = range(max(map(len, options.values())))
-    return all(stride_readers.tolerates(scope, node, {n: o[i % len(o)] for n, o in options.items()}) for i in turns)
+    return all(strides.tolerates(scope, node, {n: o[i % len(o)] for n, o in options.items()}) for i in turns)
+
+
+def _possible_layouts(value: Value) -> list[Layout]:
+    layout = value.layout
+    return [layout, layout.contiguous, layout.packed(range(layout.rank)[::-1])] if value.unsure else [layout]
 
 
 def _fits(value: Held, binding: Binding) -> bool:

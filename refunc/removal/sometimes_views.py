@@ -35,7 +35,7 @@ class _Component:
 
 
 class Followers:
-    """Drafts those writes. `settled` are the calls that need no check afterwards."""
+    """Drafts the writes that keep the two tensors equal. `settled` are the copies that need no check afterwards."""
 
     def __init__(self, scope: Scope, writes: Sequence[Node], *, guarded: bool) -> None:
         self._guarded = guarded  # The host traces size 1 apart, so only the data can bring a surprise.
@@ -60,9 +60,11 @@ class Followers:
     def _component(self, node: Node) -> _Component:
         if node not in self._components:
             nodes = self._aliases.component(node)
-            near = dict.fromkeys(each for member in nodes for each in (member, *member.users))
-            copies = [each for each in near if view_or_copy.chooses(each) and not self._aliases.sources(each)]
-            ops = filter(None, (_torch.aten_op(each.target) for each in nodes))
+            near = dict.fromkeys(neighbor for member in nodes for neighbor in (member, *member.users))
+            copies = [
+                neighbor for neighbor in near if view_or_copy.chooses(neighbor) and not self._aliases.sources(neighbor)
+            ]
+            ops = filter(None, (_torch.aten_op(member.target) for member in nodes))
             read_only = self._scope.inputs if self._scope.is_subgraph else self._scope.grad_inputs
             fixed = not any(effects.signature(op).metadata for op in ops) and nodes.isdisjoint(read_only)
             copies.sort(key=self._scope.position.__getitem__)
@@ -71,7 +73,7 @@ class Followers:
         return self._components[node]
 
     def _spread(self, written: _Component, through: Node | None, now: int) -> Iterator[tuple[Node, Node, Node]]:
-        """Each copy that a write must pass, with its two ends, as far as something reads what lies beyond."""
+        """(copy, source, target) for each copy that a write must cross, since something reads the other side later."""
         for copy in written.copies:
             if copy is through or self._scope.position[copy] > now or self._obstacles(copy) is None:
                 continue

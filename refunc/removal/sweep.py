@@ -86,7 +86,7 @@ def _for_subgraphs(request: Request) -> control_flow.Rewrite:
 
 
 def _prepare(scope: Scope, exit: Exit, request: Request) -> tuple[Scope, _Prepared]:
-    """Add the writes that other sizes need, and respell those beside a kept one."""
+    """Add the writes that other sizes need, and turn those beside a kept write into an op and a `copy_`."""
     prepared = _UNPREPARED
     if scope.fakes.has_symbols and not isinstance(exit, Discarded) and view_or_copy.choices_in(scope):
         followers = sometimes_views.Followers(scope, _writes_of(scope), guarded=request.guarded)
@@ -127,7 +127,7 @@ def _rewrite_pinned(scope: Scope, exit: Exit, request: Request, keep: Selector) 
     regions = kept.pinned_regions(scope, _writes_of(scope), keep, inputs_too=isinstance(exit, InPlace))
     draft = kept.draft_copies(scope, regions, keep)
     changed = False
-    for node in (each for region in regions for each in region.writes if subgraphs.name_of(each)):
+    for node in filter(subgraphs.name_of, (call for region in regions for call in region.writes)):
         for reference in subgraphs.flow_of(node).bodies:
             inner = subgraph_links.inner_scope(aliases_of(scope), node, subgraphs.body_of(reference))
             changed |= _for_subgraphs(request)(inner, InPlace()).modified
@@ -153,11 +153,14 @@ def _plan_removal(
     env = Environment(scope, plan)
     gradients.check_detached(scope, plan, env.draft.needs_grad)
     env.kept = {
-        each for region in prepared.pinned for node in region.nodes for each in aliases_of(scope).allocations(node)
+        allocation
+        for region in prepared.pinned
+        for node in region.nodes
+        for allocation in aliases_of(scope).allocations(node)
     }
     env.draft.values_change = bool(env.kept)
     assumed = Assumptions()
-    if not (request.guarded or isinstance(exit, Discarded)):  # An entry is recorded anew for each layout.
+    if not (request.guarded or isinstance(exit, Discarded)):  # A decomposition is recorded anew for each layout.
         assumed = assumptions.of_regions(scope, regions, plan.storages, prepared.settled)
         for storage in plan.storages if scope.fakes.has_symbols else ():
             storage.strides_vary = storage.owner in view_or_copy.strided_at_size_one(scope)

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from refunc import _torch
-from refunc._torch import OpOverload
+from refunc._torch import Named, OpOverload
 from refunc.aliasing import assumptions
 from refunc.aliasing.storage import Alias
 from refunc.errors import FakeRunError
@@ -19,7 +19,7 @@ from refunc.ir.nested import leaves, mapped
 from refunc.ir.sizes import same_shape
 from refunc.ir.value import Value
 from refunc.ops import effects, functional_forms, subgraphs, traits
-from refunc.ops.out_of_place import Named, one_by_one
+from refunc.ops.out_of_place import one_by_one
 from refunc.ops.traits import Trait
 from refunc.removal import checks, control_flow, custom_writes
 from refunc.removal.contents import Contents
@@ -56,7 +56,9 @@ def _write_by_op(env: Environment, visit: Visit, op: OpOverload, named: Named) -
     values, parts = {}, custom_writes.parts(env, visit, op)
     for name, argument in named.items():
         if parts and not parts.keys().isdisjoint(leaves(argument, Node)):
-            values[name] = _torch.map_nodes(argument, lambda each: parts.get(each) or _value(env, visit, each, read))
+            values[name] = _torch.map_nodes(
+                argument, lambda operand: parts.get(operand) or _value(env, visit, operand, read)
+            )
             continue
         values[name] = _value(env, visit, argument, Contents.template if name in overwritten else read)
         if saving and not (name in written and traits.has(op, Trait.BACKWARD_IGNORES_SELF)):
@@ -80,7 +82,7 @@ def _write_in_subgraphs(env: Environment, visit: Visit, rewrite: control_flow.Re
         return env.safe_to_save(leaf) if dense else leaf
 
     node = visit.node
-    values = {each: _value(env, visit, each, Contents.read_with_strides) for each in node.all_input_nodes}
+    values = {operand: _value(env, visit, operand, Contents.read_with_strides) for operand in node.all_input_nodes}
     prepared = mapped(safe if _may_save_an_input(env, node) else lambda leaf: leaf, values)
     outcome = control_flow.outcome_of(env.draft, node, prepared, rewrite)
     for target, value, tracked in outcome.written:
@@ -96,7 +98,7 @@ def _value(env: Environment, visit: Visit, argument: object, how: Reading) -> ob
     if isinstance(argument, Node):
         return env.value(argument, visit.operands.get(argument), how)
     if isinstance(argument, list | tuple):
-        return [_value(env, visit, each, how) for each in argument]
+        return [_value(env, visit, item, how) for item in argument]
     return argument
 
 
@@ -122,6 +124,8 @@ def _standing_in(env: Environment, source: Value, target: Alias) -> Value:
         return emit.copy(env.draft, source, target.layout.dense, "its source is written in place later")
     if len(target.layout.long_dims) < 2 or not target.layout.is_dense or source.unsure or not env.draft.origin:
         return source
+    if source.base is not None and emit.is_channels_last(target.layout):  # ExecuTorch's views are contiguous.
+        return emit.doubted(env.draft, source)
     varying = assumptions.following_inputs(env.scope)
     fixed = target.storage.external or target.storage.owner not in varying
     return emit.doubted(env.draft, source) if fixed and env.draft.origin.all_input_nodes[-1] in varying else source

@@ -1,4 +1,4 @@
-"""What the stage would work on, as data that can be printed."""
+"""`analyze`: a graph's writes, and what `functionalize` would do about them."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Analysis:
                 rows.append((write.node.name, op_name(write.node.target), write.base.name, through, _source(write)))
             lines += [_table(rows), f"{counted(len(own), 'write')} in {counted(len(self.regions), 'region')}"]
         if brought:
-            rows = [("node", "entry", "op", "source")]
+            rows = [("node", "decomposition", "op", "source")]
             rows += [(write.node.name, str(write.entry), op_name(write.op), _source(write)) for write in brought]
             lines += [_table(rows), f"{counted(len(brought), 'write')} from the table"]
         return "\n".join(lines)
@@ -57,15 +57,15 @@ class Analysis:
     def decisions(self) -> str:
         """A table of each write's functional form, its scatters, and each copy with its reason."""
         rows = [("write", "functional form", "scatters", "copies")]
-        for each in findings.decisions(findings.changes(self.regions, *self._subject)):
-            copies = "; ".join(f"{_ops([node])}: {reason}" for node, reason in each.copies)
-            rows.append((each.write.name, _ops(each.form), _ops(each.scatters), copies or "-"))
+        for decision in findings.decisions(findings.changes(self.regions, *self._subject)):
+            copies = "; ".join(f"{_ops([node])}: {reason}" for node, reason in decision.copies)
+            rows.append((decision.write.name, _ops(decision.form), _ops(decision.scatters), copies or "-"))
         return _table(rows) if self.regions else "no writes"
 
     @public
     def copies(self) -> str:
         """A table of the copies that `reinplace` would leave, each with its bytes and its reason."""
-        rows = [(each.node.name, f"{each.bytes:,}", each.reason) for each in findings.kept(*self._subject)]
+        rows = [(copy.node.name, f"{copy.bytes:,}", copy.reason) for copy in findings.kept(*self._subject)]
         return _table([("copy", "bytes", "why it stays"), *rows]) if rows else "no copy stays"
 
     def _repr_html_(self, title: str = "") -> str:
@@ -74,7 +74,7 @@ class Analysis:
 
 def _listing(graph: Subject) -> list[object]:
     modules = subgraphs.all_modules(module_of(graph))
-    return [(node, node.target, node.args, node.kwargs) for each in modules for node in each.graph.nodes]
+    return [(node, node.target, node.args, node.kwargs) for module in modules for node in module.graph.nodes]
 
 
 def _source(write: Write) -> str:
@@ -96,7 +96,7 @@ def analyze(
 ) -> Analysis:
     """Find the writes and the subgraphs that they affect. Edits nothing; the nodes are those of `graph`.
 
-    With `decompositions`, the writes that its entries would bring are listed too, each with its entry.
+    With `decompositions`, the writes that those would bring are listed too, each with the function's name.
     """
     writes, regions, aliases = findings.find(graph, example_inputs)
     if decompositions is not None:

@@ -33,7 +33,7 @@ from refunc.tools.analysis import analyze
 from refunc.tools.demo import run_demo
 from refunc.tools.files import Archive, open_archive, replacing
 from refunc.tools.findings import Write, counted
-from refunc.tools.op_list import Gap, Ops, gap_to, gaps_as_json, lowered_to, read_ops
+from refunc.tools.op_list import Device, Gap, gap_to, gaps_as_json, lowered_to, read_dtypes, read_ops
 from refunc.tools.report import html_page
 from refunc.version import VERSION
 
@@ -48,19 +48,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(words)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("ignore")
-            warnings.simplefilter("default", RefuncWarning)
-            status = int(options.run(options))
-    except RefuncError as error:
-        _complain(str(error))
-        return 2
-    except KeyboardInterrupt:
-        return 130
-    for warning in caught:
-        if issubclass(warning.category, RefuncWarning):
-            _complain(f"warning: {warning.message}")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("default", RefuncWarning)
+        try:
+            status, errors = int(options.run(options)), []
+        except RefuncError as error:
+            status, errors = 2, [str(error)]
+        except KeyboardInterrupt:
+            return 130
+    # A warning may be the cause of the error, as that of a misspelt op is.
+    for message in (
+        *(f"warning: {warning.message}" for warning in caught if issubclass(warning.category, RefuncWarning)),
+        *errors,
+    ):
+        _complain(message)
     return status
 
 
@@ -103,12 +105,37 @@ def _parser() -> argparse.ArgumentParser:
     target.add_argument("--core-aten", action="store_true", help="also lower to Core ATen")
     target.add_argument("--ops", type=Path, metavar="FILE", help="also lower to the ops named in FILE, one a line")
     fix.add_argument("--reinplace", action="store_true", help="then write in place wherever that saves a copy")
+    for command in (check, fix):
+        _add_limits(command)
     on_file("explain", _explain, "write one offline page that shows each region before and after", "the HTML file")
     summary = "run a Python program as python would, with refunc's lowering in the place of torch's"
     commands.add_parser("run", help=summary, description=summary, usage=launcher.USAGE)
     demo = commands.add_parser("demo", help="show the problem and the fix on a small attention block")
     demo.set_defaults(run=lambda _: run_demo())
     return parser
+
+
+def _add_limits(command: argparse.ArgumentParser) -> None:
+    limits = command.add_argument_group("limits of the device", "Without --ops, its ops are those of Core ATen.")
+    limits.add_argument("--max-rank", type=int, metavar="N", help="no tensor may have more dimensions")
+    limits.add_argument(
+        "--narrow",
+        action="append",
+        default=[],
+        metavar="WIDE=NARROW",
+        help="let one dtype stand for another inside the graph, as in int64=int32,float64=float32",
+    )
+    limits.add_argument("--approximate", action="store_true", help="also use rules that lose precision")
+
+
+def _device(options: argparse.Namespace) -> Device | None:
+    if options.max_rank is not None and options.max_rank < 1:
+        raise InputError(f"--max-rank is at least 1; got {options.max_rank}")
+    if not (options.ops or options.max_rank or options.narrow or options.approximate):
+        return None
+    return Device(
+        options.ops and read_ops(options.ops), options.max_rank, read_dtypes(options.narrow), options.approximate
+    )
 
 
 @contextlib.contextmanager
@@ -153,7 +180,7 @@ def _opened(options: argparse.Namespace) -> Iterator[Archive]:
         yield archive
 
 
-def _for_each(archive: Archive, work: Callable[[str, ExportedProgram], _T]) -> dict[str, _T]:
+def _for_programs(archive: Archive, work: Callable[[str, ExportedProgram], _T]) -> dict[str, _T]:
     """What `work` gives for each program, under a label that is empty for the only one of an ordinary file."""
     results = {}
     for name in archive.names:
@@ -179,19 +206,19 @@ class _Checked(NamedTuple):
 def _check(options: argparse.Namespace) -> int:
     def checked(name: str, program: ExportedProgram) -> _Checked:
         with _progress("analyzing"):
-            analysis, gap = analyze(program), gap_to(ops, program) if ops else None
+            analysis, gap = analyze(program), gap_to(device, program) if device else None
         return _Checked(name, str(gap or analysis), [_as_json(name, write) for write in analysis.writes], gap)
 
     with _opened(options) as archive:
-        ops = options.ops and read_ops(options.ops)
-        found = _for_each(archive, checked)
-    writes = [write for each in found.values() for write in each.writes]
-    gaps = gaps_as_json({each.name: each.gap for each in found.values() if each.gap}) if ops else {}
+        device = _device(options)
+        found = _for_programs(archive, checked)
+    writes = [write for report in found.values() for write in report.writes]
+    gaps = gaps_as_json({report.name: report.gap for report in found.values() if report.gap}) if device else {}
     if options.json:
         summary = {"file": str(options.file), "programs": archive.names, "functional": not writes, "writes": writes}
         print(json.dumps(summary | gaps, indent=2))
     else:
-        print(_printable("\n".join(f"{label.strip()}\n{each.text}".lstrip() for label, each in found.items())))
+        print(_printable("\n".join(f"{label.strip()}\n{report.text}".lstrip() for label, report in found.items())))
     return 1 if gaps.get("missing", writes) else 0
 
 
@@ -208,39 +235,46 @@ def _as_json(program: str, write: Write) -> dict[str, object]:
 
 def _fix(options: argparse.Namespace) -> int:
     with replacing(options.output) as file, _opened(options) as archive, archive.rewritten(file) as add:
-        ops = options.ops and read_ops(options.ops)
-        verdicts = _for_each(archive, lambda name, program: _fixed(options, ops, program, functools.partial(add, name)))
+        device = _device(options)
+        verdicts = _for_programs(
+            archive, lambda name, program: _fixed(options, device, program, functools.partial(add, name))
+        )
     summary = "\n".join(label + verdict for label, verdict in verdicts.items())
     print(_printable(f"wrote {options.output}:" + (" " if len(verdicts) == 1 else "\n") + summary))
     return 0
 
 
 def _lowered(
-    options: argparse.Namespace, ops: Ops | None, program: ExportedProgram
+    options: argparse.Namespace, device: Device | None, program: ExportedProgram
 ) -> tuple[ExportedProgram, list[str]]:
     """The result, and what was done."""
-    with _progress("lowering" if options.core_aten or ops else "removing writes"):
+    with _progress("lowering" if options.core_aten or device else "removing writes"):
         writes = len(analyze(program).writes)
-        if not ops:
+        if not device:
             result = run_decompositions(program) if options.core_aten else functionalize(program)
             return result, [f"removed {counted(writes, 'write')}", *["lowered to Core ATen"] * options.core_aten]
-        result = lowered_to(ops, program)
+        result = lowered_to(device, program)
+        target = f"the ops in {options.ops}" if options.ops else "Core ATen"
         writes = max(writes - len(analyze(result).writes), 0)
-        return result, [f"removed {counted(writes, 'write')}", f"lowered to the ops in {options.ops}"]
+        return result, [f"removed {counted(writes, 'write')}", f"lowered to {target}"]
 
 
 def _fixed(
-    options: argparse.Namespace, ops: Ops | None, program: ExportedProgram, save: Callable[[ExportedProgram], None]
+    options: argparse.Namespace,
+    device: Device | None,
+    program: ExportedProgram,
+    save: Callable[[ExportedProgram], None],
 ) -> str:
-    result, done = _lowered(options, ops, program)
+    result, done = _lowered(options, device, program)
+    ops, narrow = (device.selects, device.narrow) if device else (None, None)
     # A write that the list has stays in place, and no signature declares it.
     signature, copies = (functionalize(result) if ops else result).graph_signature, []
     written = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
     if options.reinplace:
         with _progress("putting writes back"):
             copies = [
-                f"  {each.node.name}: {counted(each.bytes, 'byte')} copied: {each.reason}"
-                for each in kept_copies(result, ops=ops)
+                f"  {copy.node.name}: {counted(copy.bytes, 'byte')} copied: {copy.reason}"
+                for copy in kept_copies(result, ops=ops)
             ]
             result = reinplace(result, ops=ops)
             done.append(f"put {counted(len(scan.suspects(result.graph_module).writes), 'write')} back")
@@ -249,14 +283,17 @@ def _fixed(
     verdict = "the file has no example inputs with data, so the result is not checked"
     if program.example_inputs is not None and _has_data(program):
         with _progress("checking against the original"):
-            compare_in_little_memory(program, result, written, for_runtime=bool(ops))
-        verdict = "it equals the original on the saved example inputs"
+            compare_in_little_memory(program, result, written, for_runtime=bool(device), narrow=narrow)
+        rounding = (
+            ", up to the rounding of the narrower dtypes" if any(d.is_floating_point for d in narrow or ()) else ""
+        )
+        verdict = f"it equals the original on the saved example inputs{rounding}"
     return "\n".join([f"{', '.join(done)}; {verdict}", *copies])
 
 
 def _has_data(program: ExportedProgram) -> bool:
     tensors = leaves([program.example_inputs, program.state_dict], torch.Tensor)
-    return not any(each.is_meta or isinstance(each, FakeTensor) for each in tensors)
+    return not any(tensor.is_meta or isinstance(tensor, FakeTensor) for tensor in tensors)
 
 
 def _explain(options: argparse.Namespace) -> int:
@@ -270,7 +307,7 @@ def _explain(options: argparse.Namespace) -> int:
             return analysis._repr_html_(title), len(analysis.writes)
 
     with replacing(options.output) as file, _opened(options) as archive:
-        bodies, counts = zip(*_for_each(archive, drawn).values())
+        bodies, counts = zip(*_for_programs(archive, drawn).values())
         file.write(html_page(options.file.name, bodies).encode("utf-8", "backslashreplace"))
     print(_printable(f"wrote {options.output}: {counted(sum(counts), 'write')}"))
     return 0

@@ -50,12 +50,12 @@ def _say(heading: str, body: str) -> None:
     print(f"{heading}\n{textwrap.indent(body, '   ')}\n")
 
 
-def _made_by_entries(program: ExportedProgram) -> str:
+def _ops_by_decomposition(program: ExportedProgram) -> str:
     made = collections.defaultdict(list)
     for node in functionalize(program, decompositions=TABLE).graph.nodes:
         if DECOMPOSED_FROM in node.meta:
             made[node.meta[DECOMPOSED_FROM][0].entry].append(op_name(node.target))
-    lines = (f"{entry:<11}->  {', '.join(ops)}" for entry, ops in made.items())
+    lines = (f"{name:<11}->  {', '.join(ops)}" for name, ops in made.items())
     return "\n".join(textwrap.fill(line, 100, subsequent_indent=" " * 15) for line in lines)
 
 
@@ -63,7 +63,7 @@ def run_demo() -> int:
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         model, x = Block().eval(), torch.randn(2, 6, 16)
-        print("An attention block, with in-place table entries for attention and silu.\n")
+        print("An attention block, with in-place decompositions for attention and silu.\n")
         try:
             _torch.stock_aot_export_module()(model, (x,), decompositions=TABLE, trace_joint=False)
             stock = "succeeds"
@@ -73,7 +73,7 @@ def run_demo() -> int:
 
         program = torch.export.export(model, (x,))
         _say("2. The writes that the table brings back", str(analyze(program, decompositions=TABLE)))
-        _say("3. What refunc makes of each entry", _made_by_entries(program))
+        _say("3. What refunc makes of each decomposition", _ops_by_decomposition(program))
 
         exported, _ = aot_export_module(model, (x,), decompositions=TABLE, trace_joint=False)
         verify(exported)

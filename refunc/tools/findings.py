@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import networkx as nx
 import torch
@@ -39,14 +39,15 @@ class Write:
     base: Node  # The node that owns the storage.
     path: tuple[Node, ...]  # The views from `base` down to the tensor written.
     source: SourceLine | None
-    # For a write that a table would bring: the entry's name and the op. `node` and `base` are then the call replaced.
+    # For a write that a table would bring: the decomposition's name, and the op that writes.
+    # `node` and `base` are then the call that it replaces.
     entry: str | None = None
     op: Target | None = None
 
 
 def by_cause(writes: Sequence[Write]) -> tuple[list[Write], list[Write]]:
     """The graph's own writes, and those of a table."""
-    return [each for each in writes if each.entry is None], [each for each in writes if each.entry is not None]
+    return [write for write in writes if write.entry is None], [write for write in writes if write.entry is not None]
 
 
 def counted(number: int, noun: str, plural: str = "") -> str:
@@ -81,7 +82,7 @@ def _describe(scope: Scope, node: Node) -> Iterator[Write]:
     original = node.meta[ORIGINAL]
     for target in aliases_of(scope).written(node) or node.all_input_nodes[:1]:
         location = aliases_of(scope).locate(target)
-        path = tuple(each for each in originals(location.views) if each is not original)
+        path = tuple(view for view in originals(location.views) if view is not original)
         yield Write(original, location.root.meta[ORIGINAL], path, source_line(original))
 
 
@@ -115,23 +116,23 @@ def changes(regions: Sequence[Region], graph: Subject, example_inputs: object) -
         Engine(Policy(composites=Composites.KEPT)).run(space.with_values().scope(), space.exit)
     nodes = [node for module in subgraphs.all_modules(space.module) for node in module.graph.nodes]
     position = {node: index for index, node in enumerate(nodes)}
-    descendants = collections.defaultdict(list)
+    descendants: dict[Any, list[Node]] = collections.defaultdict(list)
     for node in nodes:
         descendants[node.meta.get(ORIGINAL)].append(node)
-    found = []
-    for region in regions:
-        added = [
-            node
-            for write in region.writes
-            for node in descendants[write]
-            if node not in old or node.target != write.target
-        ]
-        new = set(added)
-        after = {node for each in (*region.nodes, *region.readers) for node in descendants[each]}
-        after = {node for node in after if node in new or node.name == node.meta[ORIGINAL].name}
-        copies = [node for node in added if REASON in node.meta and torch.is_tensor(node.meta.get("val"))]
-        found.append(Change(region, sorted(after, key=position.__getitem__), added, copies))
-    return found
+    return [_change(region, descendants, old, position) for region in regions]
+
+
+def _change(
+    region: Region, descendants: Mapping[Node, list[Node]], old: set[Node], position: Mapping[Node, int]
+) -> Change:
+    """`descendants` holds the nodes of the result that stem from each of the caller's."""
+    added = [
+        node for write in region.writes for node in descendants[write] if node not in old or node.target != write.target
+    ]
+    related = (node for member in (*region.nodes, *region.readers) for node in descendants[member])
+    after = {*added, *(node for node in related if node.name == node.meta[ORIGINAL].name)}
+    copies = [node for node in added if REASON in node.meta and torch.is_tensor(node.meta.get("val"))]
+    return Change(region, sorted(after, key=position.__getitem__), added, copies)
 
 
 def find(graph: Subject, example_inputs: object) -> tuple[tuple[Write, ...], tuple[Region, ...], nx.DiGraph[Node]]:
@@ -142,7 +143,7 @@ def find(graph: Subject, example_inputs: object) -> tuple[tuple[Write, ...], tup
     with working():
         space = tagged_copy(graph, example_inputs)
         scans = map(scan.suspects, subgraphs.all_modules(space.module))
-        if not any(each.writes or each.others or each.higher_order for each in scans):
+        if not any(suspects.writes or suspects.others or suspects.higher_order for suspects in scans):
             return (), (), whole
         scope = space.with_values().scope()
         Engine(Policy(composites=Composites.KEPT)).expand(scope)
@@ -161,12 +162,12 @@ def find(graph: Subject, example_inputs: object) -> tuple[tuple[Write, ...], tup
 
 
 def brought_by(table: Table, graph: Subject, example_inputs: object) -> tuple[Write, ...]:
-    """The writes that the table's entries would bring."""
+    """The writes that the table's decompositions would bring."""
     policy = Policy(read_table(table), Composites.KEPT, Guards.CHECKED)
     with working():
         space, engine = tagged_copy(graph, example_inputs), Engine(policy)
         engine.run(space.with_values().scope(), space.exit)
-    found = (each for writes in engine.builder.brought.values() for each in writes.items())
+    found = (pair for writes in engine.builder.brought.values() for pair in writes.items())
     return tuple(
         Write(node.meta[ORIGINAL], node.meta[ORIGINAL], (), write.source, write.entry, write.target)
         for node, writes in found

@@ -51,7 +51,7 @@ def report_body(
             "<p>" + "".join(f'<span class="key {role}">{label}</span>' for role, label in _ROLES.items()) + "</p>"
         )
         parts += [_section(group, opened=index < 12) for index, group in enumerate(groups.values())]
-    parts += _entries(brought)
+    parts += _decompositions(brought)
     with contextlib.suppress(RefuncError):  # A refusal is shown above, and a graph with no values has no bytes.
         parts += _copies_left(kept(graph, example_inputs))
     return f'<div class="refunc-report"><style>{style}</style>{"".join(parts)}</div>'
@@ -59,20 +59,20 @@ def report_body(
 
 def _copies_left(copies: Sequence[KeptCopy]) -> Iterator[str]:
     if copies:
-        rows = ((escape(each.node.name), counted(each.bytes, "byte"), escape(each.reason)) for each in copies)
+        rows = ((escape(copy.node.name), counted(copy.bytes, "byte"), escape(copy.reason)) for copy in copies)
         items = "".join(f"<li><code>{name}</code>, {size}: {reason}</li>" for name, size, reason in rows)
         yield f"<h2>Copies that reinplace leaves</h2><ul>{items}</ul>"
 
 
-def _entries(brought: Sequence[Write]) -> Iterator[str]:
-    by_entry = collections.defaultdict(list)
+def _decompositions(brought: Sequence[Write]) -> Iterator[str]:
+    by_name = collections.defaultdict(list)
     for write in brought:
-        by_entry[str(write.entry)].append(write)
-    for entry, writes in by_entry.items():
+        by_name[str(write.entry)].append(write)
+    for name, writes in by_name.items():
         lines = dict.fromkeys(f"{op_name(write.op)}  {write.source or 'no source line recorded'}" for write in writes)
         yield (
-            f"<details open><summary><code>{escape(entry)}</code>"
-            f"<span>This table entry brings {counted(len(writes), 'write')}.</span></summary>"
+            f"<details open><summary><code>{escape(name)}</code>"
+            f"<span>This decomposition brings {counted(len(writes), 'write')}.</span></summary>"
             + "".join(f"<pre>{escape(line)}</pre>" for line in lines)
             + f'<p class="others">At {escape(_listed(list(dict.fromkeys(write.node.name for write in writes))))}.</p>'
             + "</details>"
@@ -83,7 +83,7 @@ def _copy_cost(found: Sequence[Change]) -> str:
     count = sum(len(change.copies) for change in found)
     if not count:
         return "No copies added"
-    return f"{counted(count, 'copy', 'copies')} added, {counted(sum(each.copied_bytes for each in found), 'byte')}"
+    return f"{counted(count, 'copy', 'copies')} added, {counted(sum(change.copied_bytes for change in found), 'byte')}"
 
 
 def _section(group: Sequence[Change], opened: bool) -> str:

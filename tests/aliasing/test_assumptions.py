@@ -43,19 +43,19 @@ def write_by_address(x):
 def test_other_strides_raise_where_aliasing_rests_on_them(program, traced):
     x = torch.randn(2, 3, 4, 4)
     result = lowered(program, traced(x))
-    for each in (result, reloaded(result), refunc.run_decompositions(result)):
-        assert_same_call(program, each.module(), (traced(x),))
+    for variant in (result, reloaded(result), refunc.run_decompositions(result)):
+        assert_same_call(program, variant.module(), (traced(x),))
         with pytest.raises(RuntimeError, match="must have strides like"):
-            each.module()(channels_last(x) if traced is torch.clone else x)
+            variant.module()(channels_last(x) if traced is torch.clone else x)
 
 
 def test_check_of_dynamic_strides_survives_lowering_and_lets_torch_trace_the_result():
     x = torch.randn(2, 3, 4, 4)
     result = lowered(write_to_the_result, x, shapes=({0: Dim.AUTO, 3: Dim.AUTO},))
-    for each in (refunc.run_decompositions(result), reloaded(result)):
-        assert_same_call(write_to_the_result, each.module(), (torch.randn(1, 3, 4, 6),))
+    for variant in (refunc.run_decompositions(result), reloaded(result)):
+        assert_same_call(write_to_the_result, variant.module(), (torch.randn(1, 3, 4, 6),))
         with pytest.raises(RuntimeError, match="must have strides like"):
-            each.module()(channels_last(x))
+            variant.module()(channels_last(x))
     assert_same_call(write_to_the_result, result.run_decompositions().module(), (x,))
 
 
@@ -103,9 +103,9 @@ def write_beside_two_copies(x):
 @pytest.mark.parametrize("program", [write_to_a_copy, write_beside_two_copies, lambda x: x.t().flatten().neg_() * 2])
 def test_copy_that_is_a_view_at_size_one(program):
     result = lowered(program, torch.randn(4, 3), shapes=(ROWS,))
-    for each in (result, reloaded(result)):
+    for variant in (result, reloaded(result)):
         for rows in (1, 2, 5):
-            assert_same_call(program, each.module(), (torch.randn(rows, 3),))
+            assert_same_call(program, variant.module(), (torch.randn(rows, 3),))
 
 
 @pytest.mark.parametrize("written", ["the result", "the argument"])
@@ -330,10 +330,10 @@ def test_foreach_targets_that_meet_at_another_size():
 )
 def test_another_offset_raises_where_an_address_counts_from_the_storage(program, start):
     result = lowered(program, torch.randn(6)[start : start + 4])
-    for each in (result, refunc.run_decompositions(result)):
-        assert_same_call(program, each.module(), (torch.randn(6)[start : start + 4],))
+    for variant in (result, refunc.run_decompositions(result)):
+        assert_same_call(program, variant.module(), (torch.randn(6)[start : start + 4],))
         with pytest.raises(RuntimeError, match="must start where the example did"):
-            each.module()(torch.randn(6)[2:])
+            variant.module()(torch.randn(6)[2:])
 
 
 def test_an_address_that_counts_from_the_input_holds_at_any_offset():

@@ -36,5 +36,5 @@ def test_the_subclass_weights_of_a_loaded_program_are_taken_apart():
     x = torch.randn(2, 3)
     with torch.serialization.safe_globals([TwoTensor]):
         lowered = refunc.run_decompositions(reloaded(torch.export.export(model, (x,))))
-    assert not any(isinstance(each, TwoTensor) for each in lowered.state_dict.values())
+    assert not any(isinstance(weight, TwoTensor) for weight in lowered.state_dict.values())
     torch.testing.assert_close(lowered.module()(x), model(x))

@@ -3,7 +3,6 @@
 Each export runs in a fork of its own, so that neither side warms a cache for the other. Times are CPU seconds.
 """
 
-import argparse
 import collections
 import contextlib
 import logging
@@ -11,7 +10,6 @@ import multiprocessing
 import statistics
 import sys
 import time
-import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -19,19 +17,15 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import onnxruntime
 import torch
-from cases.architectures import DEEP, SHALLOW
 from executorch import exir
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.runtime import Runtime
+from measure import MODELS, main
+from reinplacing import in_executorch
 from tables import heading, row
 from torch.export import ExportedProgram
 
 import refunc
-
-MODELS = {
-    "llama, 8 layers": SHALLOW["llama"].having(num_hidden_layers=8),
-    "resnet, 50 layers": DEEP["resnet, 50 layers"],
-}
 
 
 def through_executorch(program, step, partitioners):
@@ -92,30 +86,20 @@ def measure(host, name, patched):
 def medians(host, name, patched, rounds):
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
         runs = pool.starmap(measure, [(host, name, patched)] * rounds, 1)
-    return {label: statistics.median(each[label] for each in runs) for label in ("export", "lowering", "edge", "file")}
+    return {label: statistics.median(run[label] for run in runs) for label in ("export", "lowering", "edge", "file")}
+
+
+def hosts(rounds):
+    heading("host", "model", "torch", "patched", "end to end", "lowering alone", "what is left")
+    for host in HOSTS:
+        for name in ("llama, 8 layers", "resnet, 50 layers"):
+            stock, ours = (medians(host, name, patched, rounds) for patched in (False, True))
+            before, after = sum(stock.values()), sum(ours.values())
+            left = ", ".join(f"{label} {seconds / after:.0%}" for label, seconds in ours.items() if seconds)
+            ratios = f"{before / after:.2f}x", f"{stock['lowering'] / ours['lowering']:.1f}x"
+            row(host, name, f"{before:.1f} s", f"{after:.1f} s", *ratios, left)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--hosts", nargs="+", choices=HOSTS, default=list(HOSTS))
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    torch.set_num_threads(1)
-    heading("host", "model", "torch", "patched", "end to end", "lowering alone", "what is left")
-    for host in options.hosts:
-        for name in options.models:
-            stock, ours = (medians(host, name, patched, options.rounds) for patched in (False, True))
-            before, after = sum(stock.values()), sum(ours.values())
-            left = ", ".join(f"{label} {each / after:.0%}" for label, each in ours.items() if each)
-            row(
-                host,
-                name,
-                f"{before:.1f} s",
-                f"{after:.1f} s",
-                f"{before / after:.2f}x",
-                f"{stock['lowering'] / ours['lowering']:.1f}x",
-                left,
-            )
+    main(__doc__, hosts, in_executorch)

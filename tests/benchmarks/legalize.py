@@ -1,45 +1,40 @@
-"""`Legalize` and `Simplify` to an accelerator's ops, beside torch's lowering to Core ATen.
+"""`Legalize` and `Simplify` to an accelerator's ops, beside torch's lowering to Core ATen, and under a device's limits.
 
 Times are CPU seconds of a first call on a fresh export.
 """
 
-import gc
 import statistics
-import time
 
 import torch
 from cases.accelerator import ACCELERATOR
-from cases.architectures import DEEP, SHALLOW
+from cases.architectures import SHALLOW
+from cases.limits import TO_32_BITS, assert_within, up_to_rank
+from measure import MODELS, SIZES, timed
 from tables import heading, row
-from torch.export import ExportedProgram
+
+from refunc.passes import Legalize, Pipeline, Simplify
 
 
-def first_call(lower, architecture, model, dynamic):
-    program = architecture.export(model, dynamic)
-    gc.collect()
-    start = time.process_time()
-    result = lower(program)
-    return time.process_time() - start, result
-
-
-def measured(architecture, dynamic, rounds):
-    """refunc's seconds and nodes, then torch's. refunc's result is held against eager, at a second size if dynamic."""
-    model, args, runs = architecture.model(), architecture.args(int(dynamic)), []
+def seconds_to_lower(architecture, model, dynamic, rounds, selects=ACCELERATOR, narrow=None):
+    """The result is held against eager, at a second size if dynamic."""
+    lower, times = Pipeline([Legalize(selects, for_runtime=True, narrow=narrow), Simplify(selects)]), []
     for _ in range(rounds):
-        seconds, result = first_call(ACCELERATOR.lower, architecture, model, dynamic)
-        with torch.no_grad():
-            torch.testing.assert_close(tuple(ACCELERATOR.run(result, *args)), model(*args), rtol=1e-4, atol=1e-4)
-        stock_seconds, stock = first_call(ExportedProgram.run_decompositions, architecture, model, dynamic)
-        runs.append((seconds, len(result.graph.nodes), stock_seconds, len(stock.graph.nodes)))
-    return [statistics.median(column) for column in zip(*runs)]
+        seconds, (result, _) = timed(lower, architecture.export(model, dynamic))
+        times.append(seconds)
+    assert_within(result, selects, narrow or ())
+    args = architecture.args(int(dynamic))
+    with torch.no_grad():
+        torch.testing.assert_close(tuple(ACCELERATOR.run(result, *args)), model(*args), rtol=1e-4, atol=1e-4)
+    return statistics.median(times)
 
 
 def legalizing(rounds):
-    """torch takes most of a minute on the largest model, so this runs a fifth as often as the other measurements."""
-    measured(SHALLOW["vit"], True, 1)  # Both sides import much on their first use.
-    heading("model", "sizes", "refunc, to 45 ops", "torch, to Core ATen", "speed-up", "nodes")
-    for dynamic in (False, True):
-        for name, architecture in DEEP.items():
-            seconds, nodes, stock_seconds, stock_nodes = measured(architecture, dynamic, max(1, rounds // 5))
-            cells = name, "dynamic" if dynamic else "static", f"{seconds:.2f} s", f"{stock_seconds:.2f} s"
-            row(*cells, f"{stock_seconds / seconds:.1f}x", f"{nodes:.0f} and {stock_nodes:.0f}")
+    seconds_to_lower(SHALLOW["vit"], SHALLOW["vit"].model(), True, 1)  # Much is imported on its first use.
+    heading("`Legalize`", "sizes", "to 45 ops", "torch, to Core ATen", "speed-up", "with rank 4 and 32 bits")
+    for sizes, dynamic in SIZES.items():
+        for name, architecture in MODELS.items():
+            case = architecture, architecture.model(), dynamic
+            plain = seconds_to_lower(*case, rounds)
+            limited = seconds_to_lower(*case, 1, up_to_rank(4, ACCELERATOR), TO_32_BITS)
+            stock, _ = timed(architecture.export(*case[1:]).run_decompositions)
+            row(name, sizes, f"{plain:.2f} s", f"{stock:.2f} s", f"{stock / plain:.1f}x", f"{limited:.2f} s")

@@ -3,11 +3,9 @@
 Each cell is ms per call / peak MiB. Times are medians of CPU time, of calls taken in turn on one thread.
 """
 
-import importlib.util
 import statistics
 import sys
 import time
-import warnings
 from functools import partial
 from pathlib import Path
 
@@ -21,9 +19,12 @@ from torch.fx.passes.reinplace import reinplace as fx_reinplace
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from cases.stateful import WORKLOADS, allocated
+from measure import main
 from tables import heading, row
 
 import refunc
+
+SHOWN = ("kv_index_copy", "kv_index_put", "stacked_index_put", "stacked_custom_op", "adamw", "embedding")
 
 
 def milliseconds(calls, rounds):
@@ -67,44 +68,31 @@ def by_inductor(graph, args):
     return graph
 
 
-def in_eager(rounds, names):
-    heading(
-        "workload", "mutating", "functional", "`reinplace`", "`torch.fx`", "Inductor's pass", "`reinplace` / mutating"
-    )
-    for name in names:
+def reinplacing(rounds):
+    heading("ms / peak MiB", "mutating", "functional", "`reinplace`", "`torch.fx`", "Inductor's pass")
+    for name in SHOWN:
         graph, args = flat_graph(WORKLOADS[name])
         tools = (lambda graph, args: graph, lambda graph, args: refunc.reinplace(graph), by_fx, by_inductor)
         graphs = [graph, *(tool(refunc.functionalize(graph), args) for tool in tools)]
-        calls = [partial(each, *args) for each in graphs]
+        calls = [partial(variant, *args) for variant in graphs]
         # Apart, since freeing a copy of the state slows down whichever call comes next.
         mutating, back = milliseconds(calls[0:3:2], 3 * rounds)
         functional, fx, inductor = milliseconds([calls[1], *calls[3:]], rounds)
-        row(name, *cells((mutating, functional, back, fx, inductor), calls), f"{back / mutating:.2f}")
+        row(name, *cells((mutating, functional, back, fx, inductor), calls))
 
 
-def with_keep(rounds, names=("kv_custom_op", "stacked_custom_op")):
-    heading("workload", "mutating", "`keep=` alone", "ratio")
-    for name in names:
-        graph, args = flat_graph(WORKLOADS[name])
-        kept = refunc.functionalize(graph, keep=[torch.ops.workloads.update_cache])
-        calls = [partial(each, *args) for each in (graph, kept)]
-        times = milliseconds(calls, 3 * rounds)
-        row(name, *cells(times, calls), f"{times[1] / times[0]:.2f}")
-
-
-def compiled(rounds, names=WORKLOADS):
-    heading("workload, compiled by Inductor", "mutating", "after refunc and `reinplace`", "ratio")
-    for name in names:
+def compiled(rounds):
+    heading("compiled by Inductor, ms / peak MiB", "mutating", "after refunc and `reinplace`", "ratio")
+    for name, build in WORKLOADS.items():
         torch.compiler.reset()
-        build = WORKLOADS[name]
         args = build()[1]
         programs = torch.export.export(build()[0], args), refunc.reinplace(refunc.export(build()[0], args))
-        calls = [partial(torch.compile(each.module()), *args) for each in programs]
+        calls = [partial(torch.compile(program.module()), *args) for program in programs]
         times = milliseconds(calls, 3 * rounds)
         row(name, *cells(times, calls), f"{times[1] / times[0]:.2f}")
 
 
-def in_executorch(rounds, names=("cache_only", "cache_only_stacked", "kv_index_put", "stacked_index_put")):
+def in_executorch(rounds):
     from executorch.exir import ExecutorchBackendConfig, to_edge
     from executorch.runtime import Runtime
 
@@ -116,21 +104,12 @@ def in_executorch(rounds, names=("cache_only", "cache_only_stacked", "kv_index_p
         planned = sum(program.executorch_program.execution_plan[0].non_const_buffer_sizes)
         return (lambda keep_alive=file: method.execute(args)), planned / 2**20
 
-    heading("workload, in ExecuTorch (planned MiB)", "default", "`Reinplace.for_executorch()`", "speed-up")
-    for name in names:
-        calls, planned = zip(*(loaded(name, each) for each in ([], [refunc.passes.Reinplace.for_executorch()])))
+    heading("in ExecuTorch, ms / planned MiB", "default", "`Reinplace.for_executorch()`", "speed-up")
+    for name in ("cache_only", "kv_index_put", "stacked_index_put"):
+        calls, planned = zip(*(loaded(name, passes) for passes in ([], [refunc.passes.Reinplace.for_executorch()])))
         times = milliseconds(calls, rounds)
         row(name, *(f"{ms:.3g} / {size:.0f}" for ms, size in zip(times, planned)), f"{times[0] / times[1]:.1f}x")
 
 
-def reinplacing(rounds):
-    in_eager(rounds, WORKLOADS)
-    with_keep(rounds)
-    if importlib.util.find_spec("executorch"):
-        in_executorch(rounds)
-
-
 if __name__ == "__main__":  # Inductor needs a C++ compiler and some minutes, so it is not a part of `make bench`.
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
-    compiled(5, sys.argv[1:] or WORKLOADS)
+    main(__doc__, compiled)

@@ -27,12 +27,13 @@ class Backend:
         if packet not in self.pointwise | ACCUMULATING:
             return True
         args = node.args[1:] if packet is aten.where else node.args[:2]
-        operands = pytree.tree_leaves(torch.fx.map_arg(args, lambda each: each.meta["val"]))
+        operands = pytree.tree_leaves(torch.fx.map_arg(args, lambda operand: operand.meta["val"]))
         dtype = torch.result_type(*operands) if packet in COMPARISONS else node.meta["val"].dtype
-        return all(each.dtype is dtype for each in operands if torch.is_tensor(each))
+        return all(operand.dtype is dtype for operand in operands if torch.is_tensor(operand))
 
-    def lower(self, graph, table=None):
-        return passes.Simplify(self)(passes.Legalize(self, table, for_runtime=True)(graph).graph_module).graph_module
+    def lower(self, graph, table=None, **options):
+        lowered = passes.Legalize(self, table, for_runtime=True, **options)(graph).graph_module
+        return passes.Simplify(self)(lowered).graph_module
 
     def run(self, graph, *args):
         """The graph's flat outputs. Each call gets fresh, contiguous tensors, and has to be one of the backend's."""
@@ -54,7 +55,9 @@ class _ByValue(torch.fx.Interpreter):
         value = super().run_node(node)
         if isinstance(node.target, torch._ops.OpOverload) and any(map(torch.is_tensor, pytree.tree_leaves(value))):
             assert self.backend(node), node.format_node()
-        return pytree.tree_map_only(torch.Tensor, lambda each: each.clone(memory_format=torch.contiguous_format), value)
+        return pytree.tree_map_only(
+            torch.Tensor, lambda tensor: tensor.clone(memory_format=torch.contiguous_format), value
+        )
 
 
 ACCELERATOR = Backend(

@@ -1,4 +1,4 @@
-"""Naming the entry that brings a write, or that changes a result."""
+"""Naming the decomposition that brings a write, or that changes a result."""
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ def my_sigmoid(x):
     return (-x).exp_().add(1).reciprocal()
 
 
-def test_analyze_lists_the_writes_of_each_entry():
+def test_analyze_lists_the_writes_of_each_decomposition():
     program = exported(lambda x: F.silu(x.cos().relu_()), torch.ones(2))
     analysis = refunc.analyze(program, decompositions={aten.silu: my_silu, aten.sigmoid: my_sigmoid})
     assert [(write.node.name, write.entry, write.op) for write in analysis.writes] == [
@@ -37,7 +37,7 @@ def wrong_for_rows(x):
 
 
 @pytest.mark.parametrize("make", [passes.Decompose, lambda table: passes.Legalize(LEGAL, table)])
-def test_a_pipeline_names_the_entry_and_the_node(make):
+def test_a_pipeline_names_the_decomposition_and_the_node(make):
     table = {aten.silu: my_silu, aten.sigmoid: wrong_for_rows, aten.tan: lambda x: x.sin() / x.cos()}
     x = torch.rand(3)
     program = exported(lambda x: F.silu(F.silu(x.tan())[None]).tan(), x)

@@ -20,23 +20,23 @@ def decomposed(fn, table, *args):
     return result
 
 
-def test_in_place_entry_comes_out_as_if_written_by_hand():
+def test_in_place_decomposition_comes_out_as_if_written_by_hand():
     assert ops(decomposed(aten.silu.default, IN_PLACE_TABLE, torch.randn(3))) == ["sigmoid", "mul"]
 
 
-def test_entry_works_on_a_copy_of_an_argument_that_it_writes():
+def test_decomposition_works_on_a_copy_of_an_argument_that_it_writes():
     table = {aten.silu.default: lambda x: x.mul_(x.sigmoid())}
     assert ops(decomposed(lambda x: F.silu(x) + x, table, torch.randn(3))) == ["sigmoid", "mul", "add"]
     decomposed(lambda x: F.silu(x.expand(2, 3)) + x, table, torch.randn(3))
 
 
-def test_what_an_entry_and_the_stage_emit_goes_through_the_table():
+def test_what_a_decomposition_and_the_stage_emit_goes_through_the_table():
     table = {**IN_PLACE_TABLE, aten.sigmoid.default: lambda x: x.neg().exp_().add_(1).reciprocal_()}
     table[aten.reciprocal.default] = lambda x: torch.ones_like(x).div_(x)
     assert ops(decomposed(aten.silu.default, table, torch.randn(3))) == ["neg", "exp", "add", "ones_like", "div", "mul"]
 
 
-def test_equal_calls_trace_the_entry_once():
+def test_equal_calls_trace_the_decomposition_once():
     seen = []
     decomposed(
         lambda x: F.silu(F.silu(F.silu(x))), {aten.silu: lambda x: seen.append(1) or x.sigmoid() * x}, torch.randn(3)
@@ -44,21 +44,21 @@ def test_equal_calls_trace_the_entry_once():
     assert len(seen) == 1
 
 
-def test_entry_may_decline():
+def test_decomposition_may_decline():
     assert ops(decomposed(aten.silu.default, {aten.silu.default: lambda x: NotImplemented}, torch.randn(3))) == ["silu"]
 
 
-def test_strides_of_an_entry_are_restored_only_where_they_show():
+def test_strides_of_a_decomposition_are_restored_only_where_they_show():
     table = {aten.neg.default: lambda x: x.contiguous() * -1}
     decomposed(lambda x: (-x.t()).t().view(-1), table, torch.randn(2, 3))
     assert ops(decomposed(lambda x: (-x.t()).sum(), table, torch.randn(2, 3))) == ["t", "clone", "mul", "sum"]
 
 
-def test_entry_that_returns_its_argument_makes_no_output_alias():
+def test_decomposition_that_returns_its_argument_makes_no_output_alias():
     decomposed(lambda x: (x * 1, x.add_(1)), {aten.mul.Tensor: lambda x, one: x}, torch.randn(3))
 
 
-def test_entry_for_a_write_may_return_the_new_value():
+def test_decomposition_for_a_write_may_return_the_new_value():
     decomposed(lambda x: x[0].neg_().sum() + x, {aten.neg_.default: lambda x: x * -1}, torch.randn(2, 3))
 
 
@@ -76,7 +76,7 @@ def test_table_that_cycles_ends_and_says_so(table):
         assert ops(decomposed(torch.neg, table, torch.randn(3))) == ["neg"]
 
 
-def test_entry_may_call_its_op_on_a_simpler_case():
+def test_decomposition_may_call_its_op_on_a_simpler_case():
     table = {aten.neg.default: lambda x: NotImplemented if x.dim() == 1 else (-x.view(-1)).view(x.shape)}
     assert ops(decomposed(torch.neg, table, torch.randn(2, 3))) == ["view", "neg", "view"]
 
@@ -85,7 +85,7 @@ def dynamic_program(forward, x):
     return torch.export.export(module(forward), (x,), dynamic_shapes=({0: Dim("n")},))
 
 
-def test_entry_that_branches_on_a_dynamic_size_is_refused():
+def test_decomposition_that_branches_on_a_dynamic_size_is_refused():
     program = dynamic_program(lambda self, x: -x, torch.randn(5))
     shape_env = program.graph.find_nodes(op="placeholder")[0].meta["val"].fake_mode.shape_env
     before = list(shape_env.guards), dict(shape_env.replacements), dict(shape_env.var_to_range)
@@ -95,13 +95,13 @@ def test_entry_that_branches_on_a_dynamic_size_is_refused():
     assert before == (shape_env.guards, shape_env.replacements, shape_env.var_to_range)
 
 
-def test_entry_that_computes_with_a_dynamic_size():
+def test_decomposition_that_computes_with_a_dynamic_size():
     table = {aten.mean.default: lambda x: x.sum().div_(x.shape[0] * x.shape[1])}
     program = refunc.functionalize(dynamic_program(lambda self, x: x.mean(), torch.randn(5, 2)), decompositions=table)
     assert_same_module(module(lambda self, x: x.mean()), program, (torch.randn(9, 2),))
 
 
-def test_entry_with_a_data_dependent_size():
+def test_decomposition_with_a_data_dependent_size():
     model, x = (
         module(lambda self, x: x.masked_select(x > 0).mul_(2).sum() + x.masked_select(x < 0).shape[0]),
         torch.randn(6),
@@ -112,7 +112,7 @@ def test_entry_with_a_data_dependent_size():
     assert_same_module(model, program.run_decompositions(), (x,), (-x.abs(),))
 
 
-def test_entry_under_autocast_sees_the_cast_arguments():
+def test_decomposition_under_autocast_sees_the_cast_arguments():
     def forward(self, x):
         with torch.autocast("cpu"):
             return torch.addmm(x, x, x).float()
@@ -131,7 +131,7 @@ CONSTANTS = {
 
 
 @pytest.mark.parametrize("name", CONSTANTS)
-def test_constant_in_an_entry(name):
+def test_constant_in_a_decomposition(name):
     model, x, table = (module(lambda self, x: (x.relu(),)), torch.randn(3), {aten.relu.default: CONSTANTS[name]})
     program = torch.export.export(model, (x,))
     results = [refunc.functionalize(program, decompositions=table), refunc.run_decompositions(program, table)]
@@ -150,8 +150,8 @@ def test_wrapped_table_suits_every_stock_entry_point():
     program = torch.export.export(model, (x,), dynamic_shapes=({2: Dim("n")},)).run_decompositions(table)
     assert_same_module(model, program, (torch.randn(1, 2, 7, 8),))
     graphs = [
-        stock_aot_export_module(model, (x,), decompositions=table, trace_joint=False, pre_dispatch=each)[0]
-        for each in (False, True)
+        stock_aot_export_module(model, (x,), decompositions=table, trace_joint=False, pre_dispatch=pre_dispatch)[0]
+        for pre_dispatch in (False, True)
     ]
     graphs += [trace(model, x, mode=mode, decomposition_table=table) for mode in ("real", "fake", "symbolic")]
     for graph in graphs:
@@ -169,7 +169,7 @@ def statistics():
     return torch.zeros(4), torch.ones(4)
 
 
-# One call of each op whose entry in torch's own tables emits a write.
+# One call of each op whose decomposition in torch's own tables emits a write.
 # Not combinations: torch cannot export that op, whatever the table.
 LEAKING = {
     aten.complex.default: lambda x: torch.complex(x, x + 1),
@@ -215,16 +215,16 @@ def torch_tables():
 
 @pytest.mark.filterwarnings("ignore:the decomposition table has a cycle")
 @pytest.mark.parametrize("op", LEAKING, ids=str)
-def test_torch_entry_that_emits_a_write(op, torch_tables):
+def test_torch_decomposition_that_emits_a_write(op, torch_tables):
     model, x = module(lambda self, x: (LEAKING[op](x),)), matrix()
-    entries = {id(table[op]): table[op] for table in torch_tables if op in table}
-    assert entries
-    for entry in entries.values():
-        graph, signature = refunc.aot_export_module(model, (x,), decompositions={op: entry}, trace_joint=False)
+    decomps = {id(table[op]): table[op] for table in torch_tables if op in table}
+    assert decomps
+    for decomp in decomps.values():
+        graph, signature = refunc.aot_export_module(model, (x,), decompositions={op: decomp}, trace_joint=False)
         program = torch.export.export(model, (x,))
         results = [
-            refunc.run_decompositions(program, {op: entry}),
-            refunc.functionalize(program, decompositions={op: entry}),
+            refunc.run_decompositions(program, {op: decomp}),
+            refunc.functionalize(program, decompositions={op: decomp}),
         ]
         for result in (graph, *results):
             assert_no_writes(result)

@@ -1,4 +1,4 @@
-"""Conditions on sizes that an entry rests on."""
+"""Conditions on sizes that a decomposition rests on."""
 
 import pytest
 import torch
@@ -29,10 +29,10 @@ GRAPHS = {
 @pytest.mark.parametrize("name", GRAPHS)
 def test_a_guard_that_is_not_proved_is_checked_at_the_call(name):
     result = refunc.functionalize(GRAPHS[name](), decompositions={aten.neg.default: hidden})
-    for each in [result] if name == "module" else [result.module(), reloaded(refunc.functionalize(result)).module()]:
-        assert torch.equal(each(torch.ones(5, 4)), -torch.ones(5, 4))
+    for run in [result] if name == "module" else [result.module(), reloaded(refunc.functionalize(result)).module()]:
+        assert torch.equal(run(torch.ones(5, 4)), -torch.ones(5, 4))
         with pytest.raises((AssertionError, RuntimeError), match="9973"):
-            each(torch.ones(30, 12))
+            run(torch.ones(30, 12))
 
 
 def test_the_drop_in_checks_what_functionalize_refuses():
@@ -55,14 +55,14 @@ def test_a_guard_left_by_torch_is_neither_a_fact_nor_a_limit(test):
     assert_same_module(NEGATE, refunc.run_decompositions(given), (torch.randn(200, 2),))
 
 
-def test_an_entry_computes_a_size_that_no_argument_holds():
+def test_a_decomposition_computes_a_size_that_no_argument_holds():
     model = module(lambda self, x: -x[: x.shape[0] // 2])
     table = {aten.neg.default: lambda x: torch.cat([x[: x.shape[0] // 2], x[x.shape[0] // 2 :]]) * -1}
     given = torch.export.export(model, (torch.ones(12),), dynamic_shapes=({0: Dim.AUTO},))
     assert_same_module(model, refunc.run_decompositions(given, table), (torch.randn(12),), (torch.randn(23),))
 
 
-def test_what_an_entry_promises_of_a_size_in_the_data_is_checked():
+def test_what_a_decomposition_promises_of_a_size_in_the_data_is_checked():
     def first_three(x):
         torch._check(x.shape[0] <= 3)
         return x * -1
@@ -77,7 +77,7 @@ def test_what_an_entry_promises_of_a_size_in_the_data_is_checked():
     assert_same_module(model, given.run_decompositions(), (torch.ones(5),))
 
 
-def test_a_guard_beside_a_size_that_an_entry_finds_in_the_data():
+def test_a_guard_beside_a_size_that_a_decomposition_finds_in_the_data():
     def select(x, mask):
         return x[mask.nonzero().squeeze(1)] if x.shape[0] != 77 else x
 

@@ -22,18 +22,18 @@ DEFINED = [info for info in op_db if "empty" not in info.name]  # Those give wha
 
 def programs(info, dynamic):
     """A way to export, a model and its inputs, for a few samples that eager and export take."""
-    dtypes = [each for each in (torch.float32, torch.int64, torch.complex64) if info.supports_dtype(each, "cpu")]
+    dtypes = [dtype for dtype in (torch.float32, torch.int64, torch.complex64) if info.supports_dtype(dtype, "cpu")]
     samples = list(info.sample_inputs("cpu", dtypes[0])) if dtypes else []
     for sample in samples[:: -max(1, len(samples) // SAMPLES)][: 1 if dynamic else SAMPLES]:
         flat, spec = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
-        args = tuple(each for each in flat if torch.is_tensor(each))
+        args = tuple(leaf for leaf in flat if torch.is_tensor(leaf))
 
         def forward(self, tensors, flat=flat, spec=spec):
             supply = iter(tensors)
             args, kwargs = pytree.tree_unflatten([next(supply) if torch.is_tensor(e) else e for e in flat], spec)
             return pytree.tree_leaves(info.op(*args, **kwargs))
 
-        model, shapes = module(forward), (tuple([Dim.AUTO] * each.dim() for each in args),) if dynamic else None
+        model, shapes = module(forward), (tuple([Dim.AUTO] * arg.dim() for arg in args),) if dynamic else None
 
         def export(model=model, args=args, shapes=shapes):
             return torch.export.export(model, (args,), dynamic_shapes=shapes)

@@ -37,8 +37,8 @@ def check(model, *inputs, table=None, shapes=None):
     assert result.range_constraints.items() <= stock.range_constraints.items() or "u0" in str(result.range_constraints)
     added = {node.target for node in calls(result)} - {node.target for node in calls(stock)}
     assert all(torch.Tag.core in op.tags for op in added if hasattr(op, "tags"))
-    for each in (reloaded(result), result):
-        assert_same_module(copy.deepcopy(model), each, *inputs, rtol=1e-4, atol=1e-4)
+    for variant in (reloaded(result), result):
+        assert_same_module(copy.deepcopy(model), variant, *inputs, rtol=1e-4, atol=1e-4)
     return result
 
 
@@ -85,7 +85,7 @@ def test_an_op_taken_out_of_the_default_table_stays():
     assert ops(check(nn.Sequential(nn.Linear(3, 3), nn.SiLU()), (torch.randn(2, 3),), table=table))[0] == "linear"
 
 
-def test_untouched_nodes_keep_name_and_meta_and_new_ones_name_their_entry():
+def test_untouched_nodes_keep_name_and_meta_and_new_ones_name_their_decomposition():
     program = exported(lambda x: F.silu(x.cos()), torch.randn(3))
     (cos,) = program.graph.find_nodes(op="call_function", target=aten.cos.default)
     cos.name, cos.meta["device"] = "mine", "npu"
@@ -160,7 +160,7 @@ def test_a_fill_from_a_tensor_keeps_its_gradient():
 
     x = torch.randn(3, requires_grad=True)
     result = lowered(exported(fn, x)).module()
-    torch.testing.assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in (result, fn)))
+    torch.testing.assert_close(*(torch.autograd.grad(run(x).sum(), x) for run in (result, fn)))
 
 
 @pytest.mark.parametrize("table", [None, {}])
@@ -168,8 +168,8 @@ def test_split_at_indices_in_a_tensor(table):
     model, x = module(lambda self, x, at: x.tensor_split(at)), torch.arange(5.0)
     result = lowered(torch.export.export(model, (x, torch.tensor([1, 3]))), table)
     assert "tensor_split" not in ops(result)
-    for each in (reloaded(result), result.run_decompositions()):
-        assert_same_module(model, each, (x, torch.tensor([2, 4])))
+    for variant in (reloaded(result), result.run_decompositions()):
+        assert_same_module(model, variant, (x, torch.tensor([2, 4])))
 
 
 def test_a_uniform_draw_can_be_loaded():
@@ -222,14 +222,14 @@ def test_an_effect_in_a_subgraph_stays_where_torch_cannot_give_it_a_token(capfd)
 
 @pytest.mark.parametrize("lower", [refunc.run_decompositions, lambda p, t: refunc.functionalize(p, decompositions=t)])
 class TestHigherOrderOps:
-    def test_entry_keyed_by_one(self, lower):
+    def test_decomposition_keyed_by_one(self, lower):
         model, x = module(lambda self, x: out_dtype(aten.mm.default, torch.int32, x, x)), torch.ones(4, 4).char()
         table = {out_dtype: lambda op, dtype, a, b: op(a.to(dtype), b.to(dtype)).add_(0)}
         result = lower(torch.export.export(model, (x,)), table)
         assert "out_dtype" not in ops(result)
         assert_same_module(model, result, (x,))
 
-    def test_entry_for_cond_calls_its_branches(self, lower):
+    def test_decomposition_for_cond_calls_its_branches(self, lower):
         def both(chosen, first, second, operands):
             return tuple(torch.where(chosen, *pair) for pair in zip(first(*operands), second(*operands)))
 
@@ -238,7 +238,7 @@ class TestHigherOrderOps:
         assert "cond" not in ops(result)
         assert_same_module(model, result, (torch.ones(3),), (-torch.ones(3),))
 
-    def test_entries_that_branch_and_loop(self, lower):
+    def test_decompositions_that_branch_and_loop(self, lower):
         def silu(x):
             return torch.cond(x.sum() > 0, lambda: x.sigmoid().mul_(x), lambda: x / (1 + (-x).exp()), ())
 
@@ -252,9 +252,9 @@ class TestHigherOrderOps:
         assert ops(result).count("cond") == 2 and "silu" not in ops(result)
         looping = lower(program, {aten.sum.default: total})
         assert "while_loop" in ops(looping)
-        for each in (result, looping, reloaded(looping)):
-            assert_no_writes(each)
-            assert_same_module(model, each, (torch.ones(3),), (-torch.rand(7),))
+        for variant in (result, looping, reloaded(looping)):
+            assert_no_writes(variant)
+            assert_same_module(model, variant, (torch.ones(3),), (-torch.rand(7),))
 
 
 @pytest.mark.parametrize(("kind", "layer"), [("lstm", nn.LSTM), ("gru", nn.GRU)])
@@ -297,7 +297,7 @@ def test_a_condition_on_the_data_keeps_its_symbol():
     assert [reloaded(result).module()(torch.full((2,), n)) for n in (1.0, -1.0)] == [4, -6]
 
 
-def test_the_range_of_a_size_that_an_entry_brings_holds_every_value():
+def test_the_range_of_a_size_that_a_decomposition_brings_holds_every_value():
     def total(x, dtype=None):
         return x[x != 0].cumsum(0).abs().mul(0).sum(0) + x.sum(0)
 

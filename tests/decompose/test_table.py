@@ -1,4 +1,4 @@
-"""Tables and entries that cannot be used."""
+"""Tables and decompositions that cannot be used."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ def broken(x):
 
 
 @pytest.mark.parametrize(
-    ("entry", "match"),
+    ("decomp", "match"),
     [
         (broken, "ValueError: no luck"),
         (lambda x: x[0], "shape"),
@@ -21,9 +21,9 @@ def broken(x):
         (lambda x: None, "None"),
     ],
 )
-def test_entry_that_fails(entry, match):
+def test_decomposition_that_fails(decomp, match):
     model, x = module(lambda self, x: (nn.functional.silu((x + 1).mul_(2)),)), torch.ones(2, 3)
-    table, pattern = {aten.silu.default: entry}, f"(?s)`{entry.__name__}` for aten.silu.default.*{match}"
+    table, pattern = {aten.silu.default: decomp}, f"(?s)`{decomp.__name__}` for aten.silu.default.*{match}"
     assert_refused(trace(model, x), pattern, decompositions=table)
     with pytest.raises(refunc.RefuncError, match=pattern):
         refunc.run_decompositions(torch.export.export(model, (x,)), table)
@@ -31,7 +31,7 @@ def test_entry_that_fails(entry, match):
         refunc.aot_export_module(model, (x,), decompositions=table, trace_joint=False)
 
 
-def test_entry_with_state_of_its_own():
+def test_decomposition_with_state_of_its_own():
     calls = torch.zeros(2)
     table = {aten.sin.default: lambda x: x + calls.add_(1)}
     assert_refused(trace(torch.sin, torch.ones(2)), "tensor from outside", decompositions=table)

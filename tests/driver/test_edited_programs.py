@@ -92,7 +92,7 @@ def nodes_of(program, rng):
 
 
 def retarget(program, rng):
-    node = next(each for each in nodes_of(program, rng) if each.target in RETARGETS)
+    node = next(node for node in nodes_of(program, rng) if node.target in RETARGETS)
     node.target = rng.choice(RETARGETS[node.target])
 
 
@@ -100,11 +100,11 @@ def change_an_argument(program, rng):
     def numbers(node):
         return [
             i
-            for i, each in enumerate(node.args)
-            if type(each) is int or (isinstance(each, list) and each and type(each[-1]) is int)
+            for i, argument in enumerate(node.args)
+            if type(argument) is int or (isinstance(argument, list) and argument and type(argument[-1]) is int)
         ]
 
-    node = next(each for each in nodes_of(program, rng) if numbers(each) and each.target is not operator.getitem)
+    node = next(node for node in nodes_of(program, rng) if numbers(node) and node.target is not operator.getitem)
     index, step = rng.choice(numbers(node)), rng.choice([-2, -1, 1, 2])
     old = node.args[index]
     node.update_arg(index, old + step if type(old) is int else [*old[:-1], old[-1] + step])
@@ -180,8 +180,8 @@ def edited_program(rng):
         before = [(node, node.target, node.args) for node in calls(program)], dict(program.state_dict)
         try:
             edit(program, rng)
-            for each in program.graph_module.modules():
-                each.recompile()
+            for submodule in program.graph_module.modules():
+                submodule.recompile()
             found = answers(program, inputs)
         except StopIteration:
             continue
@@ -192,8 +192,8 @@ def edited_program(rng):
                 if node.target is not target or node.args is not args:
                     node.target, node.args = target, args
             program.state_dict.update(before[1])
-            for each in program.graph_module.modules():
-                each.recompile()
+            for submodule in program.graph_module.modules():
+                submodule.recompile()
         if found and rng.random() < 0.5:
             break
     return found and (program, inputs, found)

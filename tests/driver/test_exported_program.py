@@ -1,7 +1,10 @@
 """ExportedPrograms: the signature, state, subgraphs, custom ops and dynamic sizes."""
 
 import copy
+import inspect
+import pickle
 
+import pytest
 import torch
 import torch.nn.functional as F
 from oracle import (
@@ -115,7 +118,7 @@ def test_joint_program():
     assert "exp" in ops(result) and [s.kind for s in result.graph_signature.output_specs] == [
         s.kind for s in joint.graph_signature.output_specs
     ]
-    torch.testing.assert_close(*(each.graph_module(*model.parameters(), x) for each in (result, joint)))
+    torch.testing.assert_close(*(program.graph_module(*model.parameters(), x) for program in (result, joint)))
 
 
 def test_buffers_that_overlap_stay_in_step():
@@ -128,3 +131,36 @@ def test_buffers_that_overlap_stay_in_step():
 def test_user_inputs_that_alias_in_the_example():
     x = torch.randn(4)
     check_export(lambda self, a, b: a.add_(1).sum() + b.mul_(2), (x, x[1:]))
+
+
+def recompiled(module):
+    module.recompile()
+    return module
+
+
+USES_OF_THE_CODE = {
+    "a call": lambda module: module,
+    "a copy": copy.copy,
+    "a deep copy": copy.deepcopy,
+    "a pickle": lambda module: pickle.loads(pickle.dumps(module)),
+    "a symbolic trace": torch.fx.symbolic_trace,
+    "Dynamo": lambda module: torch.compile(module, backend="eager", fullgraph=True),
+    "Dynamo, as a child": lambda module: torch.compile(torch.nn.Sequential(module), backend="eager", fullgraph=True),
+    "an export": lambda module: refunc.export(module, (torch.ones(3),)).module(),
+    "torch's export": lambda module: torch.export.export(module, (torch.ones(3),)).module(),
+    "a recompile": recompiled,
+}
+
+
+@pytest.mark.parametrize("use", USES_OF_THE_CODE)
+def test_the_first_use_of_a_programs_graph_module_finds_its_code(use):
+    x = torch.randn(3)
+    program = refunc.export(torch.nn.Tanh(), (x,))
+    torch.testing.assert_close(USES_OF_THE_CODE[use](program.graph_module)(x), (x.tanh(),))
+    assert "aten.tanh" in program.graph_module.code
+
+
+def test_a_programs_graph_module_shows_its_code_and_signature():
+    first, second = (refunc.export(torch.nn.Tanh(), (torch.randn(3),)).graph_module for _ in range(2))
+    assert "aten.tanh" in first.code
+    assert len(inspect.signature(second.forward).parameters) == 1

@@ -143,4 +143,4 @@ def test_names_follow_the_calls_that_lose_their_tokens():
     assert with_tokens.graph_signature.input_tokens
     result = reloaded(refunc.reinplace(with_tokens))
     names = {node.name for node in result.graph.nodes}
-    assert all(each.name in names for each in result.module_call_graph[1].signature.outputs)
+    assert all(spec.name in names for spec in result.module_call_graph[1].signature.outputs)

@@ -136,4 +136,4 @@ def test_two_threads_share_one_graph():
             ]
     finally:
         sys.setswitchinterval(interval)
-    assert len({each.result().code for each in runs}) == 1
+    assert len({future.result().code for future in runs}) == 1

@@ -1,13 +1,17 @@
 """ExecuTorch and ONNX Runtime, for real. `make test-backends` installs them."""
 
+import contextlib
 import copy
+import os
 
 import pytest
 import torch
 from cases.decoder import Decoder
 from cases.functions import exported
+from cases.methods import CASES, LAYERS, Tuner, random_methods
 from cases.workloads import IN_PLACE_TABLE
-from oracle import assert_same_call, aten, module, ops
+from oracle import assert_same_call, aten, module, ops, reloaded
+from runtimes import assert_runs_as_eager, in_executorch, in_onnx_runtime, loaded_methods
 from torch.export import Dim
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
@@ -20,12 +24,9 @@ def exir():
     return pytest.importorskip("executorch.exir")
 
 
-def on_device(edge):
-    from executorch.exir import ExecutorchBackendConfig
-    from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+def on_device(edge, config=None):
     from executorch.runtime import Runtime
 
-    config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass(["cache"])])
     program = Runtime.get().load_program(edge.to_executorch(config).buffer)
     method = program.load_method("forward")
     return lambda *args, keep_alive=program: method.execute(args)[0].clone()
@@ -37,7 +38,7 @@ def test_decoder_with_a_cache_runs_as_a_pte(exir, first):
     steps = [(torch.randint(50, (1, 2)), torch.arange(start, start + 2)) for start in range(0, 10, 2)]
     pipeline = passes.Pipeline([first, passes.RemoveInferenceDropout(), passes.Refunctionalize()], steps[0])
     program = pipeline(torch.export.export(copy.deepcopy(model), steps[0])).graph_module
-    run = on_device(exir.to_edge(program))
+    run = on_device(exir.to_edge(program), refunc.executorch_config(program))
     for args in steps:
         torch.testing.assert_close(run(*args), model(*args), rtol=1e-4, atol=1e-5)
 
@@ -150,3 +151,73 @@ def test_refunc_runs_inside_the_custom_pass_hook_of_inductor():
     options = {"post_grad_custom_post_pass": hook}
     assert_same_call(step, torch.compile(step, options=options), (torch.randn(4), torch.randn(4)))
     assert len(seen) == 1 and "sigmoid" in seen[0] and "tanh" not in seen[0]
+
+
+EVERY = os.environ.get("REFUNC_EVERY") == "1"
+WITH_STATE = {"chat": CASES["chat"], "tuner": CASES["tuner"]} | (CASES | LAYERS if EVERY else {})
+WITH_STATE |= {f"random {seed}": random_methods(seed) for seed in range(40 if EVERY else 1)}
+
+
+@pytest.mark.parametrize("runtime", [in_executorch, in_onnx_runtime])
+@pytest.mark.parametrize("name", WITH_STATE)
+def test_methods_share_their_state_in_a_runtime(exir, name, runtime):
+    make, examples, calls, shapes = WITH_STATE[name]
+    assert_runs_as_eager(make, examples, calls, runtime, dynamic_shapes=shapes)
+
+
+def decaying():
+    """Its state has the bytes of a constant, and takes a value that requires a gradient."""
+
+    def forward(self, x):
+        with torch.no_grad():
+            self.gain.mul_(0.5)
+        return self.total.add_(x * self.weight).view(3, 1) * self.gain
+
+    gain, weight = (torch.nn.Parameter(torch.full((3,), 8.0), trainable) for trainable in (False, True))
+    return module(forward, {"total": torch.full((3,), 8.0)}, gain=gain, weight=weight)
+
+
+@pytest.mark.parametrize("by", ["refunc.export", "the patch"])
+def test_written_state_is_right_in_executorch_with_no_option(exir, by):
+    x, eager = torch.ones(3), decaying()
+    with refunc.patch_torch() if by == "the patch" else contextlib.nullcontext():
+        export = torch.export.export if by == "the patch" else refunc.export
+        call = loaded_methods({"forward": export(decaying(), (x,))})
+    for _ in range(3):
+        torch.testing.assert_close(call("forward", x), eager(x))
+
+
+def test_trained_weights_are_stored_once_and_read_back_by_name(exir):
+    from executorch.exir.passes import MemoryPlanningPass
+    from executorch.runtime import Runtime
+
+    model, examples = Tuner(), CASES["tuner"][1]
+    model.optimizer = torch.optim.SGD(model.embed.parameters(), lr=0.1)
+    model.requires_grad_(False).embed.requires_grad_()
+    programs = {name: reloaded(program) for name, program in refunc.export_methods(model, examples).items()}
+    config = refunc.executorch_config(programs, memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False))
+    file = exir.to_edge(programs).to_executorch(config).buffer
+    assert file.count(model.embed.weight.detach().numpy().tobytes()) == 1
+    loaded = Runtime.get().load_program(file)
+    methods = {name: loaded.load_method(name) for name in programs}
+    torch.testing.assert_close(methods["fit"].execute(examples["fit"])[0], model.fit(*examples["fit"]))
+    torch.testing.assert_close(methods["predict"]._method.get_attribute("embed.weight"), model.embed.weight)
+
+
+def test_a_delegate_that_copies_shared_state_is_refused(exir):
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+    model = module(lambda self, x: torch.nn.functional.linear(x, self.gain), {"gain": torch.ones(3, 3)})
+    type(model).halve = lambda self: self.gain.div_(2).sum()
+    programs = refunc.export_methods(model, {"forward": (torch.ones(1, 3),), "halve": ()})
+    edge = exir.to_edge_transform_and_lower(programs, partitioner={"forward": [XnnpackPartitioner()]})
+    with pytest.raises(refunc.UnsupportedWriteError, match="a delegate of `forward` has its own copy of `gain`"):
+        edge.to_executorch(refunc.executorch_config(programs))
+
+
+def test_under_the_patch_onnx_refuses_only_state_that_a_later_call_would_read():
+    pytest.importorskip("onnxscript")
+    with refunc.patch_torch():
+        torch.onnx.export(torch.export.export(torch.nn.BatchNorm1d(3), (torch.randn(4, 3),)), verbose=False)
+        with pytest.raises(torch.onnx.OnnxExporterError, match=r"refunc\.stateless"):
+            torch.onnx.export(decaying(), (torch.ones(3),), verbose=False)

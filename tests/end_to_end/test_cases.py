@@ -57,7 +57,7 @@ def export(case, table=None):
 )
 def test_field_case_equals_eager_over_two_calls(name, then):
     case = field.CASES[name]()
-    spies = {op: mock.Mock(side_effect=entry) for op, entry in (case.decompositions or {}).items()}
+    spies = {op: mock.Mock(side_effect=decomp) for op, decomp in (case.decompositions or {}).items()}
     program = export(case, spies)
     assert_no_writes(program)
     assert not spies or any(spy.called for spy in spies.values())

@@ -143,7 +143,7 @@ def test_for_runtime_keeps_the_copies_that_state_needs(forward):
     assert_same_module(build(forward), result, (X,), (X + 1,), (X * 2,))
 
 
-def test_only_a_callers_own_entry_for_a_write_applies():
+def test_only_a_callers_own_decomposition_for_a_write_applies():
     registered = torch._decomp.decomposition_table[aten.sigmoid_.default]
     program = exported(lambda self, x: x.sin().sigmoid_())
     assert ops(refunc.run_decompositions(program, {aten.sigmoid_.default: registered})) == ["sin", "sigmoid"]
@@ -157,7 +157,7 @@ def test_meta_is_what_torch_gives():
     for key in ("original_aten", "tensor_meta"):
         assert [str(node.meta[key]) for node in ours] == [str(node.meta[key]) for node in theirs]
     sources = [node.meta["from_node"][-1] for node in ours]
-    assert [(each.name, each.graph_id) for each in sources] == [
+    assert [(source.name, source.graph_id) for source in sources] == [
         (name, id(program.graph)) for name in ("linear", "linear", "silu", "silu")
     ]
 
@@ -189,7 +189,7 @@ def test_executorch_ships_no_more_than_with_torch():
 
     def kernels(forward):
         plan = exir.to_edge(exported(forward)).to_executorch().executorch_program.execution_plan[0]
-        return [plan.operators[each.instr_args.op_index].name for each in plan.chains[0].instructions]
+        return [plan.operators[instruction.instr_args.op_index].name for instruction in plan.chains[0].instructions]
 
     for forward in (gated, clamp_unseen, remember):
         stock = kernels(forward)
@@ -219,7 +219,7 @@ def with_a_constant(self, x):
 def test_no_fake_value_holds_data():
     program = exported(with_a_constant)
     result = refunc.run_decompositions(program)
-    before, after = (each.graph.find_nodes(op="placeholder")[-2].meta["val"] for each in (program, result))
+    before, after = (variant.graph.find_nodes(op="placeholder")[-2].meta["val"] for variant in (program, result))
     assert before.constant is not None and after.constant is None
 
 
@@ -239,5 +239,5 @@ def test_embedding_bag_is_lowered_to_the_core_op_that_has_a_derivative(mode):
     model, args = nn.EmbeddingBag(5, 3, mode=mode), (torch.tensor([1, 2, 4, 2]), torch.tensor([0, 3]))
     result = refunc.run_decompositions(torch.export.export(model, args))
     assert calls(result)[0].target is aten._embedding_bag.default
-    ours, eager = (torch.autograd.grad(each(*args).sin().sum(), each.weight) for each in (result.module(), model))
+    ours, eager = (torch.autograd.grad(run(*args).sin().sum(), run.weight) for run in (result.module(), model))
     torch.testing.assert_close(ours, eager)

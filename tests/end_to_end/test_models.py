@@ -40,10 +40,10 @@ def language_model(request):
 
 
 @pytest.mark.parametrize("route", ["no_grad", "inference_mode", "pre_dispatch", "run_decompositions"])
-def test_language_model_with_in_place_entries(language_model, route):
+def test_language_model_with_in_place_decompositions(language_model, route):
     program, args, expected = language_model
     used = {node.target for node in program.graph.nodes} & workloads.IN_PLACE_TABLE.keys()
-    table = {op: mock.Mock(side_effect=entry) for op, entry in workloads.IN_PLACE_TABLE.items()}
+    table = {op: mock.Mock(side_effect=decomp) for op, decomp in workloads.IN_PLACE_TABLE.items()}
     if route == "run_decompositions":
         result = refunc.run_decompositions(program, table)
         call = result.module()
@@ -110,8 +110,7 @@ def test_resnet_in_training_has_eager_statistics_and_gradients(layout):
     assert_no_writes(program)
     assert_same_module(model, program, *batches)
     gradients = [
-        torch.autograd.grad(each(*batches[0]).sum(), each.get_parameter("0.weight"))
-        for each in (program.module(), model)
+        torch.autograd.grad(run(*batches[0]).sum(), run.get_parameter("0.weight")) for run in (program.module(), model)
     ]
     torch.testing.assert_close(*gradients)
 

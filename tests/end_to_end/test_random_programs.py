@@ -136,14 +136,14 @@ def test_exported_program_with_buffers_equals_eager(program):
 
 
 def tracked(inputs):
-    leaves = [each.requires_grad_() for each in copies(inputs)]
+    leaves = [tensor.requires_grad_() for tensor in copies(inputs)]
     return leaves, [leaf * 1 for leaf in leaves]
 
 
 def gradients(fn, inputs):
     leaves, args = tracked(inputs)
-    results = [each for each in (*tensors(fn(*args)), *args) if each.requires_grad]
-    loss = sum((each * torch.linspace(1, 2, each.numel()).view(each.shape)).sum() for each in results)
+    results = [tensor for tensor in (*tensors(fn(*args)), *args) if tensor.requires_grad]
+    loss = sum((result * torch.linspace(1, 2, result.numel()).view(result.shape)).sum() for result in results)
     return torch.autograd.grad(loss, leaves, allow_unused=True, materialize_grads=True)
 
 
@@ -151,14 +151,14 @@ def gradients(fn, inputs):
 @given(programs(without=NO_GRADIENT | MOVES.keys(), forms=DENSE))
 def test_gradients_equal_eager(program):
     inputs = program.inputs()
-    program = program.rehearsed(inputs, prepare=lambda each: tracked(each)[1])
+    program = program.rehearsed(inputs, prepare=lambda tensor: tracked(tensor)[1])
     while program.steps:  # Eager's backward fails where a write spoils a saved tensor.
         try:
             gradients(program, inputs)
             break
         except RuntimeError:
             program.steps.pop()
-    graph = make_fx(lambda *each: program(*each), tracing_mode="fake", pre_dispatch=True)(*tracked(inputs)[1])
+    graph = make_fx(lambda *args: program(*args), tracing_mode="fake", pre_dispatch=True)(*tracked(inputs)[1])
     result = refunc.functionalize(graph)
     assert_no_writes(result)
     torch.testing.assert_close(gradients(result, inputs), gradients(program, inputs), **CLOSE)

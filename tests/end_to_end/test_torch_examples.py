@@ -28,14 +28,16 @@ class Flat(torch.nn.Module):
         super().__init__()
         self.function, self.writes = function, writes
         leaves, self.spec = pytree.tree_flatten((args, kwargs))
-        self.constants = [None if torch.is_tensor(each) else (each,) for each in leaves]
-        self.inputs = lambda: tuple(each.detach().clone() for each in leaves if torch.is_tensor(each))
+        self.constants = [None if torch.is_tensor(leaf) else (leaf,) for leaf in leaves]
+        self.inputs = lambda: tuple(leaf.detach().clone() for leaf in leaves if torch.is_tensor(leaf))
 
     def forward(self, *tensors):
-        supply = iter([self.written(each) for each in tensors])
-        args, kwargs = pytree.tree_unflatten([each[0] if each else next(supply) for each in self.constants], self.spec)
+        supply = iter([self.written(tensor) for tensor in tensors])
+        args, kwargs = pytree.tree_unflatten(
+            [constant[0] if constant else next(supply) for constant in self.constants], self.spec
+        )
         results = pytree.tree_leaves(self.function(*args, **kwargs))
-        return tuple(self.written(each, own=True) for each in results if isinstance(each, torch.Tensor))
+        return tuple(self.written(result, own=True) for result in results if isinstance(result, torch.Tensor))
 
     def written(self, tensor, own=False):
         if self.writes and tensor.is_floating_point():

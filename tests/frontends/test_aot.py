@@ -44,7 +44,7 @@ def assert_decomposed(graph):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("inplace", [False, True])
-def test_entries_apply_in_every_mode(mode, inplace):
+def test_decompositions_apply_in_every_mode(mode, inplace):
     context, options = MODES[mode]
     model, x = Block(inplace), torch.randn(2, 5, 8)
     with context():
@@ -72,7 +72,7 @@ def test_joint_graph_has_eager_gradients(inplace):
     assert_decomposed(assert_joint_equals_eager(Block(inplace), torch.randn(2, 5, 8), IN_PLACE_TABLE))
 
 
-def test_entry_for_a_backward_op():
+def test_decomposition_for_a_backward_op():
     table = {aten.tanh_backward.default: lambda grad, y: (y * y).neg_().add_(1).mul_(grad)}
     model = module(lambda self, x: (self.linear(x).tanh().sum(),), linear=nn.Linear(3, 3))
     assert "tanh_backward" not in ops(assert_joint_equals_eager(model, torch.randn(2, 3), table))
@@ -161,7 +161,7 @@ def test_chain_from_attention_to_copy():
     assert_same_call(model, graph, (x,))
 
 
-def test_entry_applies_inside_other_composite_calls():
+def test_decomposition_applies_inside_other_composite_calls():
     layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, activation=F.silu, batch_first=True)
     model, x = module(lambda self, x: (self.layer(x),), layer=layer), torch.randn(2, 5, 8)
     graph, signature = refunc.aot_export_module(model, (x,), decompositions=IN_PLACE_TABLE, trace_joint=False)
@@ -236,8 +236,8 @@ def test_backend_trains_a_step_with_eager_gradients(dynamic):
     model = copy.deepcopy(eager)
     fast, seen = compiled(model, dynamic=dynamic)
     x = torch.randn(3, 5, 8)
-    for each in (eager, fast):
-        each(x)[0].backward()
+    for run in (eager, fast):
+        run(x)[0].backward()
     assert len(seen) == 2
     assert_decomposed(seen[0])
     torch.testing.assert_close(
@@ -256,7 +256,7 @@ def test_backend_writes_to_the_result_of_a_subgraph(inner):
         return inner(x).relu_().sum()
 
     x = torch.randn(5, requires_grad=True)
-    torch.testing.assert_close(*(torch.autograd.grad(each(x), x) for each in (compiled(fn)[0], fn)))
+    torch.testing.assert_close(*(torch.autograd.grad(run(x), x) for run in (compiled(fn)[0], fn)))
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def check(model, *args, kwargs=None, later=None, **options):
         found = {}
         for output, name in (backward.gradients_to_parameters | backward.gradients_to_user_inputs).items():
             found[id(named[name])] = found.get(id(named[name]), 0) + got[output]
-        expected = {id(each): each.grad for each in named.values() if getattr(each, "grad", None) is not None}
+        expected = {id(tensor): tensor.grad for tensor in named.values() if getattr(tensor, "grad", None) is not None}
         torch.testing.assert_close(found, expected)
     return graph, signature
 
@@ -83,11 +83,11 @@ def test_signature_and_meta_are_those_of_torch(joint, natively):
     assert sorted(ops(ours)) == sorted(name for name in ops(theirs) if name not in ("detach", "alias"))
     if not joint:
         for op in (aten.addmm.default, aten.native_dropout.default, aten.sum.default):
-            pairs = zip(*(each.graph.find_nodes(op="call_function", target=op) for each in (ours, theirs)))
+            pairs = zip(*(traced.graph.find_nodes(op="call_function", target=op) for traced in (ours, theirs)))
             for mine, other in pairs:
                 assert mine.meta.keys() >= other.meta.keys()
                 assert all(mine.meta[key] == other.meta[key] for key in other.meta.keys() - {"val", "stack_trace"})
-        for mine, other in zip(*(each.graph.find_nodes(op="placeholder") for each in (ours, theirs))):
+        for mine, other in zip(*(traced.graph.find_nodes(op="placeholder") for traced in (ours, theirs))):
             assert {**mine.meta, "val": None} == {**other.meta, "val": None}
 
 
@@ -223,7 +223,7 @@ def test_attention_has_right_gradients_under_every_entry_point(table):
     )
     torch.compiler.reset()
     fast = torch.compile(model, backend=refunc.backend(lambda graph, _: graph, decompositions=table), fullgraph=True)
-    torch.testing.assert_close(*(torch.autograd.grad(each(*args), (model.a, model.b)) for each in (fast, model)))
+    torch.testing.assert_close(*(torch.autograd.grad(run(*args), (model.a, model.b)) for run in (fast, model)))
 
 
 @torch.library.custom_op("refunc_tests::unfaked", mutates_args=())
@@ -271,9 +271,9 @@ def test_remedy_fits_the_cause(remedy, caplog):
 def test_an_optimizer_or_a_lazy_module_is_refused():
     model = weights(lambda self, x: (self.optimizer.step(), x + self.a)[1:])
     model.optimizer = torch.optim.SGD(model.parameters())
-    for each, remedy in ((model, r"refunc\.export"), (nn.LazyLinear(3), "Run the model once")):
+    for given, remedy in ((model, r"refunc\.export"), (nn.LazyLinear(3), "Run the model once")):
         with pytest.raises(refunc.RefuncError, match=remedy):
-            refunc.aot_export_module(each, (torch.randn(3),))
+            refunc.aot_export_module(given, (torch.randn(3),))
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 cannot script a module")
@@ -291,7 +291,7 @@ def test_sizes_that_depend_on_the_data(natively):
 
 
 def test_export_takes_every_keyword_of_torch():
-    ours, theirs = (inspect.signature(each).parameters for each in (refunc.export, torch.export.export))
+    ours, theirs = (inspect.signature(function).parameters for function in (refunc.export, torch.export.export))
     assert [(p.name, p.kind, p.default) for p in ours.values() if p.name in theirs] == [
         (p.name, p.kind, p.default) for p in theirs.values()
     ]
@@ -342,12 +342,14 @@ def two_layers():
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_an_entry_that_declines_keeps_a_composite_op(route):
+def test_a_decomposition_that_declines_keeps_a_composite_op(route):
     result, graph = ROUTES[route](model := two_layers(), x := torch.randn(2, 3), PICKY)
     assert [node.target for node in calls(graph) if "linear" in str(node.target)] == [aten.linear.default]
     torch.testing.assert_close(result, model(x))
     if route == "backend":
-        torch.testing.assert_close(*(torch.autograd.grad(each, [*model.parameters()]) for each in (result, model(x))))
+        torch.testing.assert_close(
+            *(torch.autograd.grad(output, [*model.parameters()]) for output in (result, model(x)))
+        )
 
 
 def test_a_composite_op_that_is_kept_has_its_gradient(natively):
@@ -364,8 +366,8 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("route", ["backend", "aot_export_module"])
 @pytest.mark.parametrize("name", TRANSFORMS)
-def test_an_entry_for_a_composite_op_applies_inside_a_transform(route, name):
-    def entry(x, weight, bias=None):
+def test_a_decomposition_for_a_composite_op_applies_inside_a_transform(route, name):
+    def decomp(x, weight, bias=None):
         return (x @ weight.t()).mul_(2).sin()
 
     def model_with(linear):
@@ -374,5 +376,5 @@ def test_an_entry_for_a_composite_op_applies_inside_a_transform(route, name):
         return module(lambda self, x: (unseen(x, self.weight).relu_(),), weight=weight)
 
     weight, x = nn.Parameter(torch.randn(3, 3), False), torch.randn(4, 3)
-    result, _ = ROUTES[route](model_with(F.linear), x, {aten.linear.default: entry})
-    torch.testing.assert_close(result, model_with(entry)(x))
+    result, _ = ROUTES[route](model_with(F.linear), x, {aten.linear.default: decomp})
+    torch.testing.assert_close(result, model_with(decomp)(x))

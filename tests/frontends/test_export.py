@@ -146,7 +146,6 @@ def joins(self, x):
         (joins, "come to share"),
         (lambda self, x: setattr(self, "b", self.b + x) or self.tied * x, "no longer share"),
         (lambda self, x: setattr(self, "a", torch.cat([self.a, x])) or x + 1, "another shape"),
-        (lambda self, x: setattr(self, "unset", x * 2) or x + 1, "first value"),
         (lambda self, x: setattr(self.a, "data", x * 2) or x + self.a, r"`\.data`"),
     ],
 )
@@ -159,24 +158,6 @@ def test_an_assignment_that_no_copy_stands_for_is_refused(forward, reason):
 
 
 ENTRY_POINTS = {"export": refunc.export, "aot_export_module": refunc.aot_export_module}
-
-
-@pytest.mark.filterwarnings("ignore:The tensor attribute")
-@pytest.mark.parametrize("entry", ENTRY_POINTS)
-@pytest.mark.parametrize("then", [torch.relu, torch.relu_])
-def test_python_state_is_named_and_put_back(entry, then):
-    def forward(self, x):
-        self.cache.seen += 1
-        self.cache.keys = x
-        self.history.append(x)
-        return (then(x * self.cache.seen),)
-
-    model = module(forward, cache=Cache(None), history=(history := []))
-    with pytest.warns(refunc.RefuncWarning, match=r"`history`, `cache\.keys`, `cache\.seen`|`history\.0`"):
-        result = ENTRY_POINTS[entry](model, (torch.ones(2),))
-    assert (model.cache.seen, model.cache.keys, model.history) == (0, None, []) and model.history is history
-    graph = result.module() if entry == "export" else result[0]
-    torch.testing.assert_close(graph(torch.ones(2))[0], torch.ones(2))
 
 
 @pytest.mark.parametrize("entry", ENTRY_POINTS)
@@ -251,7 +232,7 @@ def test_a_strict_export_does_not_forget_state_in_silence():
 
     with pytest.raises(refunc.UnsupportedWriteError, match="assigns `a`, which a strict export forgets"):
         refunc.export(module(remembers, {"a": torch.ones(3)}), (torch.ones(3),), strict=True)
-    with pytest.warns(refunc.RefuncWarning, match="`calls`"):
+    with pytest.raises(refunc.UnsupportedWriteError, match="`calls`"):
         refunc.export(module(counts, calls=0), (torch.ones(3),), strict=True)
 
 

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, assume, given, reject, seed, settings
 from oracle import run
 from programs import programs
 
-from refunc.frontends.handover import AtenTrace
+from refunc.fallback.gate import AtenTrace
 from refunc.ir.fakes import Fakes
 
 

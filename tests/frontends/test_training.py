@@ -10,6 +10,7 @@ import os
 import pytest
 import torch
 import torch.nn.functional as F
+from cases.training import usual
 from oracle import assert_no_writes, aten, calls, module, ops, reloaded
 from torch import nn, optim
 from torch._decomp import core_aten_decompositions
@@ -61,17 +62,9 @@ OPTIMIZERS = {
     "Adagrad": functools.partial(optim.Adagrad, lr=0.1, lr_decay=0.1, initial_accumulator_value=0.1),
     "Adagrad, held rate": held(optim.Adagrad, foreach=True),
     "Lion": Lion,
-    **{each.__name__: each for each in (optim.Adadelta, optim.Adamax, optim.NAdam, optim.RAdam)},
-    **{each.__name__: each for each in (optim.ASGD, optim.Rprop, optim.Adafactor)},
+    **{cls.__name__: cls for cls in (optim.Adadelta, optim.Adamax, optim.NAdam, optim.RAdam)},
+    **{cls.__name__: cls for cls in (optim.ASGD, optim.Rprop, optim.Adafactor)},
 }
-
-
-def usual(self, x, y):
-    self.optimizer.zero_grad()
-    loss = F.mse_loss(self.model(x), y)
-    loss.backward()
-    self.optimizer.step()
-    return loss.detach()
 
 
 def step_of(optimizer, forward=usual, model=lambda: nn.Linear(4, 4, bias=False)):
@@ -85,22 +78,22 @@ def batch(rows=3, *shape):
 
 
 def everything(step):
-    gradients = {name: each.grad for name, each in step.named_parameters()}
+    gradients = {name: weight.grad for name, weight in step.named_parameters()}
     return copy.deepcopy((step.state_dict(), gradients, step.optimizer.state_dict(), sorted(vars(step))))
 
 
 def check(make, *, warm=0, data=None, then=lambda program: program, tolerance=None, **options):
     eager, step, data = make(), make(), data or [batch() for _ in range(3)]
-    for each in (eager, step) * warm:
+    for run in (eager, step) * warm:
         torch.manual_seed(0)
-        each(*data[-1])
+        run(*data[-1])
     before = everything(step)
     program = refunc.export(step, data[0], **options)
     assert str(everything(step)) == str(before)
     assert_no_writes(program)
     exported = (program := then(program)).module()
     for seed, args in enumerate(data):
-        losses = [(torch.manual_seed(seed), each(*args))[1] for each in (exported, eager)]
+        losses = [(torch.manual_seed(seed), run(*args))[1] for run in (exported, eager)]
         state = {name: exported.state_dict()[name] for name in eager.state_dict()}
         torch.testing.assert_close((losses[0], state), (losses[1], eager.state_dict()), **(tolerance or {}))
     return program
@@ -109,24 +102,24 @@ def check(make, *, warm=0, data=None, then=lambda program: program, tolerance=No
 @pytest.mark.parametrize(("name", "warm"), [(name, warm) for name in OPTIMIZERS for warm in (0, 1)][::EVERY])
 def test_step_equals_eager(name, warm):
     program = check(lambda: step_of(OPTIMIZERS[name]), warm=warm)
-    assert not {"item", "_local_scalar_dense"} & set(ops(program))
+    assert ("_local_scalar_dense" in ops(program)) == (name == "Lion")  # Only torch's own do without `item`.
 
 
 def test_state_becomes_buffers_and_the_rate_can_change():
     eager, step = (step_of(OPTIMIZERS["AdamW, held rate"]) for _ in range(2))
     exported = refunc.export(step, batch()).module()
     names = {f"optimizer.state.0.{name}" for name in ("step", "exp_avg", "exp_avg_sq")}
-    assert dict(exported.named_buffers()).keys() == names | {"optimizer.param_groups.0.lr"}
+    assert dict(exported.named_buffers()).keys() == names | {"optimizer.param_groups.0.lr", "model.weight"}
     for rate in (0.1, 0.0, 0.3):
-        for each in (eager, step):
-            each.optimizer.param_groups[0]["lr"].fill_(rate)
+        for run in (eager, step):
+            run.optimizer.param_groups[0]["lr"].fill_(rate)
         exported(*(args := batch())), eager(*args)
         torch.testing.assert_close(exported.model.weight, eager.model.weight)
     torch.testing.assert_close(exported.get_buffer("optimizer.state.0.step"), torch.tensor(3.0))
 
 
 def test_bias_correction_has_the_precision_of_python():
-    data = [tuple(each.double() for each in batch()) for _ in range(3)]
+    data = [tuple(tensor.double() for tensor in batch()) for _ in range(3)]
     make = functools.partial(step_of, OPTIMIZERS["Adam"], model=lambda: nn.Linear(4, 4, False).double())
     check(make, data=data, tolerance={"rtol": 1e-12, "atol": 1e-12})
 
@@ -224,7 +217,7 @@ def test_an_optimizer_that_the_module_does_not_hold():
     check(make)
 
 
-def test_an_entry_for_a_composite_op_gives_the_gradient_too():
+def test_a_decomposition_for_a_composite_op_gives_the_gradient_too():
     table = {aten.linear.default: lambda x, weight, bias=None: (x @ weight.t()).mul_(2)}
     step, eager, args = step_of(optim.SGD), step_of(optim.SGD), batch()
     eager.model.register_forward_hook(lambda _, inputs, output: output * 2)
@@ -258,7 +251,7 @@ def branching(self, x, y):
 REFUSED = {
     "dampening": (lambda: step_of(functools.partial(optim.SGD, momentum=0.9, dampening=0.5)), "Run one step before"),
     "another first step": (lambda: step_of(SkipsItsFirstStep), "Run one step before"),
-    "a count in Python": (lambda: step_of(CountsInPython), r"`optimizer\.state\.0\.step`, which is no tensor"),
+    "a count in Python": (lambda: step_of(CountsInPython), r"`optimizer\.state\.0\.step`, and a later call depends"),
     "a scheduler": (scheduled, "scheduler outside"),
     "a branch": (lambda: step_of(optim.SGD, branching), "torch.where"),
 }

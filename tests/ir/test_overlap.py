@@ -21,14 +21,14 @@ def random_layout(r, size=None, dtypes=(torch.float32, torch.float32, torch.int1
     return layout(size, stride, r.randint(0, 9), r.choice(dtypes), CPU)
 
 
-def elements(each):
-    indices = itertools.product(*map(range, each.size))
-    return [each.offset + sum(i * step for i, step in zip(index, each.stride)) for index in indices]
+def elements(view):
+    indices = itertools.product(*map(range, view.size))
+    return [view.offset + sum(i * step for i, step in zip(index, view.stride)) for index in indices]
 
 
-def occupied(each):
-    width = each.dtype.itemsize
-    return {element * width + byte for element in elements(each) for byte in range(width)}
+def occupied(view):
+    width = view.dtype.itemsize
+    return {element * width + byte for element in elements(view) for byte in range(width)}
 
 
 def answer(truth):

@@ -1,6 +1,6 @@
 """PyTorch's operator database, lowered to an accelerator's ops and run as that would run it.
 
-REFUNC_EVERY=1 runs every op; by default it is each ninety-sixth. An op with no way down is reported as skipped.
+REFUNC_EVERY=1 runs every op; by default it is each ninety-sixth. An op with no lowering is reported as skipped.
 """
 
 import os
@@ -12,7 +12,7 @@ from cases.accelerator import ACCELERATOR
 from decompose.test_operator_database import DEFINED, programs
 from torch.utils import _pytree as pytree
 
-from refunc.legalize.missing import NoWayDown
+from refunc.legalize.refusal import NoLoweringError
 
 EVERY = int(os.environ.get("REFUNC_EVERY", "96"))
 
@@ -25,8 +25,8 @@ def test_what_reaches_the_accelerator_equals_eager(info):
         for program, _, args, (expected, _) in programs(info, dynamic=False):
             try:
                 lowered = ACCELERATOR.lower(program)
-            except NoWayDown:
-                pytest.skip("no way down")
+            except NoLoweringError:
+                pytest.skip("no lowering")
             expected = pytree.tree_leaves(expected)
             actual = ACCELERATOR.run(lowered, *args)
             torch.testing.assert_close(

@@ -23,8 +23,8 @@ import refunc
 
 @torch.library.custom_op("refunc_tests::bump_", mutates_args=("tensors", "spare"))
 def bump_(tensors: list[torch.Tensor], spare: torch.Tensor | None, by: float = 1.0) -> torch.Tensor:
-    for each in (*tensors, *([] if spare is None else [spare])):
-        each.add_(by)
+    for tensor in (*tensors, *([] if spare is None else [spare])):
+        tensor.add_(by)
     return tensors[0] * 2
 
 

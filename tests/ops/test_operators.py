@@ -161,21 +161,23 @@ def test_operator(info):
 
 # Not as_strided: eager drops the gradient of elements that lie outside its argument.
 DIFFERENTIABLE = [
-    each for each in OPS if each.inplace_variant and each.supports_inplace_autograd and each.name != "as_strided"
+    info for info in OPS if info.inplace_variant and info.supports_inplace_autograd and info.name != "as_strided"
 ]
 
 
 @pytest.mark.parametrize("info", DIFFERENTIABLE[::EVERY], ids=lambda info: info.full_name)
 def test_operator_gradient(info):
     compared = 0
-    for sample in (each for each in samples(info, 60) if not each.broadcasts_input and each.input.is_floating_point()):
+    for sample in (
+        sample for sample in samples(info, 60) if not sample.broadcasts_input and sample.input.is_floating_point()
+    ):
         call, tensors = bound(info.inplace_variant, sample)
         program, inputs = IN_PLACE["window"](call, *map(widened, tensors))  # `float_power_` takes only float64.
 
         def gradient(fn, inputs=inputs):
             torch.manual_seed(0)
             x = inputs[0].clone().requires_grad_()
-            return torch.autograd.grad(sum(each.sum() for each in fn(x, *inputs[1:])), x)
+            return torch.autograd.grad(sum(result.sum() for result in fn(x, *inputs[1:])), x)
 
         if compared < 2 and (case := faithful_graph(lambda program=program, inputs=inputs: (program, inputs), "fake")):
             try:

@@ -31,10 +31,10 @@ def test_methods_and_functions_have_the_traits_of_their_op():
         return x
 
     assert all(
-        traits.has(each, Trait.VIEW_OR_COPY)
-        for each in ("flatten", torch.flatten, aten.flatten, aten.flatten.using_ints)
+        traits.has(target, Trait.VIEW_OR_COPY)
+        for target in ("flatten", torch.flatten, aten.flatten, aten.flatten.using_ints)
     )
-    assert not any(traits.has(each, Trait.VIEW_OR_COPY) for each in (flatten, torch.ops.traits.reshape.default))
+    assert not any(traits.has(target, Trait.VIEW_OR_COPY) for target in (flatten, torch.ops.traits.reshape.default))
 
 
 @pytest.mark.parametrize("name", ["reshape", "contiguous", "ravel", "t_", "dropout"])

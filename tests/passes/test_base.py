@@ -31,34 +31,40 @@ def in_a_branch(x):
     return torch.cond(x.sum() > 0, busy, torch.sin, (x,))
 
 
-@pytest.mark.parametrize("each", EVERY_PASS, ids=lambda each: type(each).__name__)
+@pytest.mark.parametrize("graph_pass", EVERY_PASS, ids=lambda graph_pass: type(graph_pass).__name__)
 @pytest.mark.parametrize("fn", [busy, in_a_branch])
 @pytest.mark.parametrize("form", [lambda program: program, ExportedProgram.module], ids=["program", "module"])
-def test_pass_contract(each, fn, form):
+def test_pass_contract(graph_pass, fn, form):
     x = torch.rand(2, 4, 8)
     graph = form(exported(fn, x))
     before = ops(graph)
     for node in calls(graph):
         node.meta["custom"] = {"mine": True}
-    result, modified = each(graph)
-    assert isinstance(each, PassBase) and isinstance(result, ExportedProgram) == isinstance(graph, ExportedProgram)
+    result, modified = graph_pass(graph)
+    assert isinstance(graph_pass, PassBase) and isinstance(result, ExportedProgram) == isinstance(
+        graph, ExportedProgram
+    )
     assert modified and ops(result) != before and ops(graph) == before
     assert all(node.meta["custom"] == {"mine": True} for node in calls(result))
     assert_same_call(fn, runnable(result), (x,))
-    assert each(result) == PassResult(result, False)
+    assert graph_pass(result) == PassResult(result, False)
 
 
-@pytest.mark.parametrize("each", EVERY_PASS, ids=lambda each: type(each).__name__)
+@pytest.mark.parametrize("graph_pass", EVERY_PASS, ids=lambda graph_pass: type(graph_pass).__name__)
 @pytest.mark.parametrize("fn", [busy, in_a_branch])
-def test_a_bare_graph_is_edited_in_place(each, fn):
+def test_a_bare_graph_is_edited_in_place(graph_pass, fn):
     x = torch.rand(2, 4, 8)
     owner = exported(fn, x).module()
-    graph, nodes, expected = owner.graph, {node.name: node for node in owner.graph.nodes}, each(owner).graph_module
-    assert each(graph) == PassResult(graph, True) and owner.graph is graph
+    graph, nodes, expected = (
+        owner.graph,
+        {node.name: node for node in owner.graph.nodes},
+        graph_pass(owner).graph_module,
+    )
+    assert graph_pass(graph) == PassResult(graph, True) and owner.graph is graph
     graph.lint()
     assert ops(owner) == ops(expected) and all(nodes.get(node.name, node) is node for node in graph.nodes)
     assert_same_call(fn, owner, (x,))
-    assert each(graph) == PassResult(graph, False)
+    assert graph_pass(graph) == PassResult(graph, False)
 
 
 def test_a_graph_with_no_module_has_nowhere_to_keep_a_constant():

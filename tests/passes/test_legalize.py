@@ -1,6 +1,7 @@
-import logging
+import cProfile
 import math
 import operator
+import pstats
 
 import pytest
 import torch
@@ -23,9 +24,11 @@ def core(*more, less=()):
     return selects
 
 
-def legalized(fn, legal, *inputs, table=None, shapes=None):
+def legalized(fn, legal, *inputs, table=None, shapes=None, **options):
     model = module(lambda self, x: fn(x))
-    result = Legalize(legal, table)(torch.export.export(model, inputs[:1], dynamic_shapes=shapes)).graph_module
+    result = Legalize(legal, table, **options)(
+        torch.export.export(model, inputs[:1], dynamic_shapes=shapes)
+    ).graph_module
     assert_same_module(model, result, *[(x,) for x in inputs], rtol=1e-4, atol=1e-5)
     return result
 
@@ -35,20 +38,20 @@ def test_a_legal_graph_is_returned_as_it_is():
     assert Legalize([aten.silu, aten.split.Tensor])(program) == (program, False)
 
 
-def test_legal_nodes_stay_whole_and_the_rest_finds_a_way_down():
+def test_legal_nodes_stay_whole_and_the_rest_is_lowered():
     legal = core(aten.linear, less=(aten.gelu, aten._softmax))
     result = legalized(lambda x: F.gelu(F.linear(x, x)).softmax(-1), legal, torch.randn(3, 3))
     assert ops(result)[0] == "linear" and {"erf", "exp"} <= set(ops(result))
     assert not {"gelu", "_softmax", "softmax"} & set(ops(result))
 
 
-def test_the_callers_entry_comes_first_and_gives_way_if_it_leads_nowhere():
+def test_the_callers_decomposition_comes_first_and_gives_way_if_it_leads_nowhere():
     table = {aten.silu.default: lambda x: x.div(x.neg().exp_().add_(1))}
     assert ops(legalized(F.silu, core(), torch.randn(3), table=table)) == ["neg", "exp", "add", "div"]
     assert ops(legalized(F.silu, [aten.sigmoid, aten.mul], torch.randn(3), table=table)) == ["sigmoid", "mul"]
 
 
-def test_a_fault_in_the_callers_entry_is_not_passed_over():
+def test_a_fault_in_the_callers_decomposition_is_not_passed_over():
     with pytest.raises(refunc.RefuncError, match=r"aten\.sigmoid\.default cannot be used"):
         legalized(F.silu, [aten.mul], torch.randn(3), table={aten.sigmoid.default: lambda x: x[0]})
 
@@ -114,7 +117,7 @@ def test_one_error_lists_what_is_left():
     assert ops(program) == ["gelu", "gelu", "cumsum"]
 
 
-def test_empty_like_finds_a_way_down():
+def test_empty_like_is_lowered():
     def filled(x):
         return torch.empty_like(x.t()).index_put((torch.arange(3),), x.t())
 
@@ -136,8 +139,8 @@ def test_a_decomposition_that_ends_in_prims_leads_back_to_aten(fn, lacking):
     assert all(legal(node) for node in calls(result) if torch.is_tensor(node.meta["val"]))
 
 
-def on_backend(backend, fn, *args):
-    result = backend.lower(exported(fn, *args))
+def on_backend(backend, fn, *args, **options):
+    result = backend.lower(exported(fn, *args), **options)
     torch.testing.assert_close(backend.run(result, *args), pytree.tree_leaves(fn(*args)), equal_nan=True)
     return ops(result)
 
@@ -157,7 +160,7 @@ ODD = torch.tensor([[math.nan, math.inf, -math.inf], [0.0, 2.0, 2.0]])
         (lambda x: (x < 1).cumsum(1), ["lt", "_to_copy", "cumsum"]),
     ],
 )
-def test_the_way_across_core_aten_is_short(fn, left):
+def test_a_lowering_across_core_aten_is_short(fn, left):
     assert on_backend(ACCELERATOR, fn, ODD) == left
 
 
@@ -166,7 +169,7 @@ def test_odd_values_survive_either_direction(backend):
     def fn(x):
         return x != 2, x <= 0, x.sort(1), x.min(1), x.log1p(), x.tanh(), x.sqrt(), x.clamp(-1, 1), x.long()[1] // -3
 
-    on_backend(backend, fn, ODD)
+    on_backend(backend, fn, ODD, approximate=backend is OTHER_ACCELERATOR)  # It divides by way of `reciprocal`.
 
 
 def test_a_backend_that_computes_in_float32_alone_gets_casts():
@@ -184,21 +187,21 @@ def test_a_backend_that_computes_in_float32_alone_gets_casts():
 def test_a_backend_that_takes_no_numbers_gets_tensors():
     def legal(node):
         is_binary = node.target in (aten.mul.Tensor, aten.eq.Tensor)
-        return all(isinstance(each, torch.fx.Node) for each in node.args) if is_binary else node.target in others
+        return all(isinstance(operand, torch.fx.Node) for operand in node.args) if is_binary else node.target in others
 
     others = aten.full.default, aten._to_copy.default
     assert ops(legalized(lambda x: -x == 2, legal, torch.tensor([-2, 2]))) == ["full", "mul", "full", "eq"]
 
 
-def test_an_identity_that_loses_precision_comes_last_and_is_logged(caplog):
+def test_an_identity_that_loses_precision_is_used_on_request_and_comes_last():
     x, few = torch.tensor([1e-3, 3.0]), [aten.add, aten.log]
-    with caplog.at_level(logging.WARNING, "refunc"):
-        assert "where" in ops(legalized(torch.log1p, core(less=(aten.log1p,)), x)) and not caplog.text
-        assert ops(legalized(torch.log1p, few, x)) == ["add", "log"]
-    assert "aten.log1p.default" in caplog.text and "loses precision" in caplog.text
+    assert "where" in ops(legalized(torch.log1p, core(less=(aten.log1p,)), x, approximate=True))
+    assert ops(legalized(torch.log1p, few, x, approximate=True)) == ["add", "log"]
+    with pytest.raises(refunc.RefuncError, match="log1p"):
+        legalized(torch.log1p, few, x)
 
 
-def test_a_callers_entry_may_lead_into_a_cycle_of_identities():
+def test_a_callers_decomposition_may_lead_into_a_cycle_of_identities():
     table = {aten.ge.Tensor: lambda a, b: b <= a}
     result = legalized(lambda x: x >= x.flip(0), [aten.flip, aten.lt, aten.eq, aten.bitwise_or], ODD, table=table)
     assert ops(result) == ["flip", "lt", "eq", "bitwise_or"]
@@ -223,7 +226,7 @@ def test_gradients_are_kept_unless_it_is_for_a_runtime():
 
     x = torch.tensor([-200.0, 0.0, 3.0], requires_grad=True)
     exact = Legalize(ACCELERATOR)(exported(fn, x)).graph_module
-    torch.testing.assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in (exact.module(), fn)))
+    torch.testing.assert_close(*(torch.autograd.grad(run(x).sum(), x) for run in (exact.module(), fn)))
     assert len(ops(Legalize(ACCELERATOR, for_runtime=True)(exported(fn, x)).graph_module)) < len(ops(exact))
 
 
@@ -246,18 +249,17 @@ SINGULAR = {
 def test_gradients_at_zeros_bounds_and_overflows(fn):
     x = torch.tensor([[0.0, 0.0, 0.0], [-200.0, 0.0, 6.0], [200.0, 3.0, -1.0], [-3.0, 1.0, 2.0]], requires_grad=True)
     result = Legalize(ACCELERATOR)(exported(fn, x)).graph_module.module()
-    torch.testing.assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in (result, fn)))
+    torch.testing.assert_close(*(torch.autograd.grad(run(x).sum(), x) for run in (result, fn)))
 
 
-def test_a_lowered_detach_is_logged(caplog):
+def test_a_detach_that_a_gradient_can_reach_is_kept_or_refused():
     x = torch.randn(3, requires_grad=True)
     program = exported(lambda x: x.detach() * x, x)
     kept = Legalize([aten.mul, aten.view, aten.detach])(program).graph_module.module()
     torch.testing.assert_close(torch.autograd.grad(kept(x).sum(), x), (x,))
     Legalize([aten.mul, aten.view], for_runtime=True)(program)
-    assert "passes gradients" not in caplog.text
-    Legalize([aten.mul, aten.view])(program)
-    assert "passes gradients" in caplog.text
+    with pytest.raises(refunc.RefuncError, match=r"A gradient can reach.*for_runtime=True"):
+        Legalize([aten.mul, aten.view], torch.export.default_decompositions())(program)
 
 
 def test_strides_and_aliases_are_kept_without_clone():
@@ -295,6 +297,19 @@ def test_a_joint_graph_of_convolution_pooling_and_attention():
     assert {"convolution_backward", "_scaled_dot_product_flash_attention_for_cpu_backward"} <= set(ops(graph))
     found = ACCELERATOR.run(ACCELERATOR.lower(graph), *args)
     torch.testing.assert_close(found, list(gradients(*args)), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x: torch.stack(x.unbind(0)), lambda x: x.chunk(len(x)), lambda x: torch._foreach_neg(x.split(1))]
+)
+def test_many_results_take_linear_time(fn):
+    def calls_made(rows):
+        program, profile = exported(fn, torch.ones(rows, 2)), cProfile.Profile()
+        profile.runcall(Legalize(core(less=(aten.split_with_sizes,))), program)
+        return pstats.Stats(profile).total_calls
+
+    _, few, many = map(calls_made, (2, 30, 120))  # The first run fills caches.
+    assert many < 4.4 * few
 
 
 def test_a_reference_with_other_arguments_than_its_op_is_not_used():

@@ -3,8 +3,11 @@ import torch
 import torch.nn.functional as F
 from cases.accelerator import ACCELERATOR
 from cases.functions import exported
-from oracle import assert_same_module, aten, calls, module, ops, reloaded, trace
+from hypothesis import given
+from oracle import assert_same_module, aten, calls, is_write, module, ops, reloaded, run, trace
+from programs import CLOSE, programs, seeded
 from torch.export import Dim
+from torch.export.experimental import _export_forward_backward
 
 import refunc
 from refunc.passes import Legalize, Pipeline, Simplify
@@ -146,7 +149,7 @@ def test_state_keeps_its_old_and_its_new_values(lower):
 def test_a_result_does_not_become_the_state():
     model = module(lambda self, x: self.total.add_(x).clone(), {"total": torch.zeros(3)})
     result = Simplify()(refunc.functionalize(torch.export.export(model, (torch.ones(3),)))).graph_module.module()
-    assert [each[0].item() for each in [result(torch.ones(3)) for _ in range(2)]] == [1, 2]
+    assert [outputs[0].item() for outputs in [result(torch.ones(3)) for _ in range(2)]] == [1, 2]
 
 
 def test_a_copy_of_an_input_that_is_overwritten_stays():
@@ -190,3 +193,36 @@ def test_sizes_that_depend_on_the_data_keep_their_sources():
     result = Simplify()(exported(fn, X)).graph_module
     assert ops(result).count("gt") == 1 and "clone" not in ops(result)
     refunc.compare(fn, reloaded(result), (X.flip(0) - 0.5,))
+
+
+@pytest.mark.parametrize("lower", [Simplify(), Legalize(ACCELERATOR, for_runtime=True), Legalize(ACCELERATOR)])
+def test_equal_gradients_keep_an_output_each(lower):
+    weights = {name: torch.nn.Parameter(torch.randn(4)) for name in ("first", "second")}
+    model = module(lambda self, x: (x + self.first + self.second).square().sum(), **weights)
+    result = lower(_export_forward_backward(torch.export.export(model, (X,)))).graph_module
+    assert len({spec.arg.name for spec in result.graph_signature.output_specs}) == 3
+
+
+def test_a_pipeline_inside_a_pipeline_may_change_strides():
+    inner = Pipeline([Pipeline([Simplify()])])
+    assert ops(Pipeline([inner], (X,))(trace(lambda x: x.mT.contiguous() + 1, X)).graph_module) == ["transpose", "add"]
+
+
+def test_unread_calls_that_draw_nothing_are_dead():
+    def fn(x):
+        F.dropout(x, 0.5, training=False), F.alpha_dropout(x, 0.5), F.scaled_dot_product_attention(x, x, x)
+        F.dropout(x, 0.5)
+        return x + 1
+
+    assert ops(refunc.run_decompositions(exported(fn, X), {})) == ["native_dropout", "add"]
+
+
+@seeded(0.08)
+@given(programs(without={"uniform_", "bernoulli_"}))
+def test_random_programs_keep_their_values(program):
+    program, args = program.rehearsed(program.inputs()), program.inputs()
+    graph = trace(lambda *inputs: program(*inputs), *args)
+    functional = refunc.functionalize(graph)
+    lean = Legalize(lambda node: not is_write(node), for_runtime=True)
+    for result in (Simplify()(functional).graph_module, lean(graph).graph_module):
+        torch.testing.assert_close(run(result, args), run(program, args), **CLOSE)

@@ -94,7 +94,7 @@ def on_device(edge, *passes):
     program = edge.to_executorch(ExecutorchBackendConfig(passes=[InitializedMutableBufferPass(["cache"]), *passes]))
     file = Runtime.get().load_program(program.buffer)
     method = file.load_method("forward")
-    kernels = {each.name.removeprefix("aten::") for each in program.executorch_program.execution_plan[0].operators}
+    kernels = {op.name.removeprefix("aten::") for op in program.executorch_program.execution_plan[0].operators}
     return (lambda *args, keep_alive=file: method.execute(args)[0].clone()), kernels
 
 

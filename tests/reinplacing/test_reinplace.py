@@ -20,8 +20,8 @@ def bump(x: torch.Tensor, by: torch.Tensor) -> None:
 
 @torch.library.custom_op("reinplacing::bump_all", mutates_args=("xs",))
 def bump_all(xs: list[torch.Tensor]) -> torch.Tensor:
-    for each in xs:
-        each.mul_(2)
+    for x in xs:
+        x.mul_(2)
     return xs[0].sum()
 
 
@@ -36,7 +36,7 @@ def noise(*shapes):
 def back_of(fn, *args):
     """For a function that is written in functional form."""
     graph = trace(fn, *args)
-    return check_back(fn, graph, args, true_values=True), [each.reason for each in kept_copies(graph)]
+    return check_back(fn, graph, args, true_values=True), [kept.reason for kept in kept_copies(graph)]
 
 
 def there_and_back(fn, *args):
@@ -175,7 +175,7 @@ def test_trap(trap):
 def test_a_kept_copy_has_its_node_and_its_bytes():
     graph = trace(earlier_view_is_read_later, *noise((3, 3), (3, 3)))
     nodes = {node.name: node for node in graph.graph.nodes}
-    assert [(each.node, each.bytes) for each in kept_copies(graph)] == [(nodes["index_put"], 36), (nodes["a_1"], 36)]
+    assert [(kept.node, kept.bytes) for kept in kept_copies(graph)] == [(nodes["index_put"], 36), (nodes["a_1"], 36)]
 
 
 def test_plain_arithmetic_on_intermediates_is_left_alone():
@@ -297,7 +297,7 @@ def test_a_cache_is_written_from_trainable_weights():
 
     back, eager = refunc.reinplace(refunc.export(build(), noise(3))).module(), build()
     assert "select_scatter" not in ops(back)
-    torch.testing.assert_close(*(torch.autograd.grad(each(*noise(3)).sum(), each.weight) for each in (back, eager)))
+    torch.testing.assert_close(*(torch.autograd.grad(run(*noise(3)).sum(), run.weight) for run in (back, eager)))
 
 
 def test_a_scatter_in_a_branch_is_written_but_not_its_operand():

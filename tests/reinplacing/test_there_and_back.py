@@ -91,10 +91,10 @@ def test_one_program_serves_other_sizes(program):
 
 
 def gradients(fn, inputs):
-    leaves = [each.requires_grad_() for each in copies(inputs)]
+    leaves = [tensor.requires_grad_() for tensor in copies(inputs)]
     args = [leaf * 1 for leaf in leaves]
-    results = [each for each in (*tensors(fn(*args)), *args) if each.requires_grad]
-    loss = sum((each * torch.linspace(1, 2, each.numel()).view(each.shape)).sum() for each in results)
+    results = [tensor for tensor in (*tensors(fn(*args)), *args) if tensor.requires_grad]
+    loss = sum((result * torch.linspace(1, 2, result.numel()).view(result.shape)).sum() for result in results)
     return torch.autograd.grad(loss, leaves, allow_unused=True, materialize_grads=True)
 
 
@@ -103,7 +103,7 @@ def gradients(fn, inputs):
 def test_gradients_are_those_of_the_functional_graph(program):
     inputs = program.inputs()
     program = program.rehearsed(inputs)
-    graph = make_fx(lambda *each: program(*each), tracing_mode="fake", pre_dispatch=True)(*copies(inputs))
+    graph = make_fx(lambda *args: program(*args), tracing_mode="fake", pre_dispatch=True)(*copies(inputs))
     for slot in graph.graph.find_nodes(op="placeholder"):
         slot.meta["val"].requires_grad_()
     try:

@@ -26,7 +26,7 @@ def updating(info, sample):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_an_update_of_state_equals_its_functional_form():
     written = set()
-    for info in (each for each in op_db if each.inplace_variant and torch.float32 in each.supported_dtypes("cpu")):
+    for info in (info for info in op_db if info.inplace_variant and torch.float32 in info.supported_dtypes("cpu")):
         for sample in itertools.islice(info.sample_inputs("cpu", torch.float32), 1, 2):
             step = updating(info, sample)
             expected, actual = copies(sample.input), copies(sample.input)
@@ -61,7 +61,7 @@ def fused_sgd(*state, op=aten._fused_sgd_):
 
 
 def optimizer_state():
-    return [each for _ in range(3) for each in (torch.rand(3, 4), torch.rand(5, 2).t())]
+    return [tensor for _ in range(3) for tensor in (torch.rand(3, 4), torch.rand(5, 2).t())]
 
 
 @pytest.mark.parametrize("step", [fused_adam, fused_sgd])
@@ -77,17 +77,17 @@ def test_a_fused_optimizer_in_a_program():
         with torch.no_grad():
             return fused_adam(*self.buffers()) * x
 
-    model, x = module(forward, {f"state_{i}": each for i, each in enumerate(optimizer_state())}), torch.randn(3)
+    model, x = module(forward, {f"state_{i}": tensor for i, tensor in enumerate(optimizer_state())}), torch.randn(3)
     back = reloaded(refunc.reinplace(refunc.run_decompositions(refunc.export(model, (x,)), {})))
     assert "_fused_adam_" in ops(back) and not back.graph_signature.buffers_to_mutate
     assert_same_module(model, back, (x,), (x + 1,))
 
 
 def reads_an_old_value(*state):
-    new = [each for results in fused_sgd(*state, op=aten._fused_sgd) for each in results]
+    new = [result for results in fused_sgd(*state, op=aten._fused_sgd) for result in results]
     change = new[5] - state[5]
-    for old, each in zip(state, new):
-        old.copy_(each)
+    for old, value in zip(state, new):
+        old.copy_(value)
     return change
 
 
@@ -103,8 +103,8 @@ def swaps_two_lists(*state):
 
 
 def has_gaps(*wide):
-    state = [each[:, ::2] for each in wide]
-    for old, new in zip(state, (each for results in fused_sgd(*state, op=aten._fused_sgd) for each in results)):
+    state = [tensor[:, ::2] for tensor in wide]
+    for old, new in zip(state, (result for results in fused_sgd(*state, op=aten._fused_sgd) for result in results)):
         old.copy_(new)
 
 

@@ -1,10 +1,5 @@
 """Models with large state: eager's answers, with no copy of the state."""
 
-import os
-import re
-from pathlib import Path
-from types import SimpleNamespace
-
 import pytest
 import torch
 from cases.stateful import WORKLOADS, allocated
@@ -39,17 +34,32 @@ def test_what_torch_lowered_loses_its_copies_too(name):
     assert allocated(back, *args).largest < 2**20
 
 
-def test_the_decoder_of_the_notes_allocates_no_cache(monkeypatch):
-    """With REFUNC_PRETRAINED=1 it downloads the model that the notes name. Otherwise a small one stands in."""
+def test_a_decoder_with_a_static_cache_generates_as_eager_and_allocates_no_cache():
     transformers = pytest.importorskip("transformers")
-    if not os.environ.get("REFUNC_PRETRAINED"):
-        torch.manual_seed(0)
-        small = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=2, n_embd=64, n_head=2, vocab_size=99))
-        tokens = SimpleNamespace(input_ids=[5, 7, 11])
-        monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda name: small)
-        monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda name: lambda text: tokens)
-    notes = (Path(__file__).parents[2] / "notes" / "reinplace.md").read_text(encoding="utf-8")
-    exec(re.search(r"^```py\n(.*?)^```", notes, re.M | re.S)[1], example := {})
-    one_cache, token = 1024 * example["model"].config.n_embd * 4, torch.tensor([[1]])
-    assert allocated(example["lowered"].module(), token).largest >= one_cache
-    assert allocated(example["step"], token).largest < one_cache / 4
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(n_layer=2, n_embd=64, n_head=2, vocab_size=99)
+    model = transformers.GPT2LMHeadModel(config).eval().requires_grad_(False)
+
+    class Step(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model, self.cache = model, transformers.StaticCache(config=config, max_cache_len=1024)
+            self.cache.early_initialization(1, config.n_head, config.n_embd // config.n_head, model.dtype, "cpu")
+
+        def forward(self, token):
+            return self.model(input_ids=token, past_key_values=self.cache, use_cache=True).logits
+
+    def generate(step):
+        tokens = [token]
+        for _ in range(32):
+            tokens.append(step(tokens[-1]).argmax(-1))
+        return torch.cat(tokens).tolist()
+
+    table = torch.export.default_decompositions()
+    table.pop(torch.ops.aten.scaled_dot_product_attention.default)
+    one_cache, token = 1024 * config.n_embd * 4, torch.tensor([[5]])
+    lowered = refunc.run_decompositions(refunc.export(Step(), (token,)), table)
+    step = refunc.reinplace(lowered).module()
+    assert generate(step) == generate(Step())
+    assert allocated(lowered.module(), token).largest >= one_cache
+    assert allocated(step, token).largest < one_cache / 4

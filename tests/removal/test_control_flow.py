@@ -41,12 +41,12 @@ def test_writes_around_vmap():
 
 def under_vmap(write):
     def forward(self, x):
-        def each(row):
+        def per_row(row):
             row = row * 2
             write(row, x[0])
             return row
 
-        return torch.vmap(each, in_dims=0)(x)
+        return torch.vmap(per_row, in_dims=0)(x)
 
     return module(forward)
 
@@ -167,7 +167,7 @@ def test_gradient_passes_a_write_under_no_grad(form):
         "lowered": lambda: refunc.run_decompositions(program, {}).module(),
         "inline switches": lambda: refunc.functionalize(trace(model, x, mode="real", pre_dispatch=True)),
     }[form]()
-    torch.testing.assert_close(*(torch.autograd.grad(each(x), model.linear.weight) for each in (result, model)))
+    torch.testing.assert_close(*(torch.autograd.grad(run(x), model.linear.weight) for run in (result, model)))
 
 
 def test_nested_cond_writes_a_view_of_a_buffer():

@@ -76,10 +76,10 @@ def test_no_grad_holds_where_torch_removes_the_writes():
     x = torch.randn(2, 3, requires_grad=True)
     model = module(lambda self, x: forward(self, x, False))
     torch.testing.assert_close(
-        *(torch.autograd.grad(each(x), x) for each in (refunc.export(model, (x,)).module(), model))
+        *(torch.autograd.grad(run(x), x) for run in (refunc.export(model, (x,)).module(), model))
     )
     with pytest.raises(refunc.UnsupportedWriteError, match="differentiate this write"):
-        refunc.export(module(lambda self, x: forward(self, x, True)), (x,))
+        refunc.run_decompositions(torch.export.export(module(lambda self, x: forward(self, x, True)), (x,)))
 
 
 def assert_same_gradients(model, result, calls=1):

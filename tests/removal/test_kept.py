@@ -67,7 +67,7 @@ def test_change_of_shape_beside_a_kept_write_is_refused():
     assert_refused(trace(lambda x: update(x * 1, x[0]).t_(), torch.ones(2, 2)), "Add it to `keep`", keep=KEEP)
 
 
-@pytest.mark.parametrize("keep", ["index_copy_", ["index_copy_"], 3])
+@pytest.mark.parametrize("keep", ["index_copy_", [3], 3])
 def test_something_that_is_no_selection(keep):
     assert_refused(trace(torch.sin, torch.ones(2)), "`keep`", keep=keep)
 

@@ -27,9 +27,9 @@ def random_view(r, tensor):
 
 
 def assert_edits_are_disjoint(cell):
-    for each in cell.descendants():
-        assert len(each.edits) <= 1 or len(each.ranges) == len(each.edits)
-        bounds = [bounds for bounds, _ in each.ranges]
+    for descendant in cell.descendants():
+        assert len(descendant.edits) <= 1 or len(descendant.ranges) == len(descendant.edits)
+        bounds = [bounds for bounds, _ in descendant.ranges]
         assert all(a.end <= b.start and a.dim == b.dim for a, b in zip(bounds, bounds[1:]))  # noqa: RUF007
 
 

@@ -212,7 +212,7 @@ def test_write_through_a_detach_keeps_the_gradient_even_if_traced_without_one():
     result = refunc.functionalize(trace(program, x.detach(), pre_dispatch=True))
     assert_no_writes(result)
     assert_same_call(program, result, (x.detach(),))
-    torch.testing.assert_close(*(torch.autograd.grad(each(x), x) for each in (result, program)))
+    torch.testing.assert_close(*(torch.autograd.grad(run(x), x) for run in (result, program)))
 
 
 def test_written_detach_of_an_input_still_aliases_it():
@@ -243,7 +243,7 @@ def test_detached_tensor_keeps_a_history_of_its_own():
 
     args = torch.randn(2, 3, requires_grad=True), torch.randn(3, requires_grad=True)
     result = refunc.functionalize(trace(program, *args, pre_dispatch=True))
-    torch.testing.assert_close(*(torch.autograd.grad(each(*args), args) for each in (result, program)))
+    torch.testing.assert_close(*(torch.autograd.grad(run(*args), args) for run in (result, program)))
 
 
 def test_detached_window_keeps_a_history_of_its_own():
@@ -252,7 +252,7 @@ def test_detached_window_keeps_a_history_of_its_own():
 
     args = torch.randn(5, requires_grad=True), torch.randn(2, requires_grad=True)
     result = refunc.functionalize(trace(program, *args, pre_dispatch=True))
-    torch.testing.assert_close(*(torch.autograd.grad(each(*args), args) for each in (result, program)))
+    torch.testing.assert_close(*(torch.autograd.grad(run(*args), args) for run in (result, program)))
 
 
 def test_gradient_into_a_detached_expansion_is_refused():
@@ -362,9 +362,11 @@ def test_new_nodes_have_true_values_and_the_provenance_of_a_write(case):
             assert [s for s, n in zip(fake.stride(), fake.shape) if n > 1] == [
                 s for s, n in zip(value.stride(), value.shape) if n > 1
             ]
-            for each in node.all_input_nodes:
-                if torch.is_tensor(real.env[each]):
-                    assert torch._C._is_alias_of(fake, each.meta["val"]) == torch._C._is_alias_of(value, real.env[each])
+            for operand in node.all_input_nodes:
+                if torch.is_tensor(real.env[operand]):
+                    assert torch._C._is_alias_of(fake, operand.meta["val"]) == torch._C._is_alias_of(
+                        value, real.env[operand]
+                    )
 
 
 def test_llama_keeps_every_other_node_and_gains_none():

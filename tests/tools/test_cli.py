@@ -47,7 +47,7 @@ def model(tmp_path):
 
 
 def run(*argv):
-    return main([str(each) for each in argv])
+    return main([str(word) for word in argv])
 
 
 def test_check_lists_writes_with_source_lines(model, capsys):

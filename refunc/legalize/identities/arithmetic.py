@@ -1,12 +1,15 @@
-"""Sums, products, quotients, rounding and clamping."""
+"""Sums, products, rounding and clamping."""
 
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from refunc.ir.sizes import is_plain_number
 from refunc.legalize.identities.common import (
     Number,
     Operand,
@@ -22,9 +25,9 @@ from refunc.legalize.identities.common import (
 )
 from refunc.legalize.identities.registry import floating, identity
 
-
-def _is(number: object, value: float) -> bool:
-    return isinstance(number, int | float) and number == value
+# At a tie, `clamp`, `fmax` and `fmin` give their first operand the gradient. Later a value at a bound gets none, and
+# two tensors share it unless the two bounds meet.
+_FIRST_WINS_TIES = torch.__version__ < "2.14.0.dev0"
 
 
 def _in(result: Tensor, operand: Operand) -> Operand:
@@ -43,29 +46,35 @@ def _neg_as_difference(x: Tensor) -> Tensor:
 
 @identity(aten.sub.Tensor, result=True)
 def _sub_as_add(result: Tensor, a: Tensor, b: Operand, alpha: Number) -> Tensor:
-    return a + -_in(result, b) if _is(alpha, 1) else NotImplemented
+    return a + -_in(result, b) if is_plain_number(alpha, 1) else NotImplemented
 
 
 @identity(aten.add.Tensor, result=True)
 def _add_as_sub(result: Tensor, a: Tensor, b: Operand, alpha: Number) -> Tensor:
-    if not _is(alpha, 1):
+    if not is_plain_number(alpha, 1):
         return NotImplemented
     return aten.bitwise_or.Tensor(*promoted(a, b)) if result.dtype is torch.bool else _in(result, a) - -_in(result, b)
 
 
-@identity(aten.add.Tensor, result=True)
-def _add_without_alpha(result: Tensor, a: Tensor, b: Operand, alpha: Number) -> Tensor:
-    return NotImplemented if _is(alpha, 1) or result.dtype is torch.bool else a + _in(result, b) * alpha
+@floating(aten.add.Tensor, using=[operator.add])
+@floating(aten.sub.Tensor, using=[operator.sub])
+def _without_alpha(combine: Callable[[Tensor, Operand], Tensor], a: Tensor, b: Operand, alpha: Number) -> Tensor:
+    return NotImplemented if is_plain_number(alpha, 1) else combine(a, b * alpha)
 
 
-@identity(aten.sub.Tensor, result=True)
-def _sub_without_alpha(result: Tensor, a: Tensor, b: Operand, alpha: Number) -> Tensor:
-    return NotImplemented if _is(alpha, 1) else a - _in(result, b) * alpha
+@identity(aten.add.Tensor, using=[operator.add], result=True)
+@identity(aten.sub.Tensor, using=[operator.sub], result=True)
+def _integers_without_alpha(
+    combine: Callable[[Tensor, Operand], Tensor], result: Tensor, a: Tensor, b: Operand, alpha: Number
+) -> Tensor:
+    return (
+        combine(a, _in(result, b) * alpha) if is_integer(result) and not is_plain_number(alpha, 1) else NotImplemented
+    )
 
 
-@floating(aten.rsub.Scalar)
-def _rsub_as_sub(x: Tensor, number: Number, alpha: Number) -> Tensor:
-    return aten.sub.Tensor(as_tensor(number, x), x, alpha=alpha)
+@identity(aten.rsub.Scalar, aten.rsub.Tensor)
+def _rsub_as_sub(a: Tensor, b: Operand, alpha: Number) -> Tensor:
+    return aten.sub.Tensor(*promoted(b, a), alpha=alpha)
 
 
 @identity(aten.mul.Tensor)
@@ -73,72 +82,10 @@ def _mul_as_and(a: Tensor, b: Operand) -> Tensor:
     return aten.bitwise_and.Tensor(*promoted(a, b)) if common_dtype(a, b) is torch.bool else NotImplemented
 
 
-@identity(aten.reciprocal.default, result=True)
-def _reciprocal_as_quotient(result: Tensor, x: Tensor) -> Tensor:
-    return filled(result, 1) / cast(x, result.dtype)
-
-
-@identity(aten.reciprocal.default, result=True)
-def _reciprocal_as_power(result: Tensor, x: Tensor) -> Tensor:
-    return cast(x, result.dtype) ** -1
-
-
-@floating(aten.div.Tensor)
-def _div_by_number(a: Tensor, b: Operand) -> Tensor:
-    """Where the number's reciprocal is far from overflow and from underflow."""
-    return a * (1 / b) if isinstance(b, int | float) and 1e-4 < abs(b) < 1e4 else NotImplemented
-
-
-@floating(aten.div.Tensor, lossy=True)
-def _div_as_reciprocal(a: Tensor, b: Operand) -> Tensor:
-    """Where the divisor is not subnormal. The reciprocal of a huge one has few digits."""
-    return a * as_tensor(b, a).reciprocal()
-
-
-@identity(aten.div.Tensor_mode, aten.div.Scalar_mode)
-def _rounded_div_as_other_mode(a: Tensor, b: Operand, mode: str | None) -> Tensor:
-    if mode is None:
-        return a / b
-    if common_dtype(a, b).is_floating_point:
-        return (a / b).trunc() if mode == "trunc" else NotImplemented
-    a, b = promoted(a, b)
-    other = torch.div(a, b, rounding_mode="floor" if mode == "trunc" else "trunc")
-    differs = cast((other * b != a) & ((a < 0) != (b < 0)), a.dtype)
-    return other + differs if mode == "trunc" else other - differs
-
-
-@identity(aten.remainder.Tensor, aten.remainder.Scalar)
-def _integer_remainder(a: Tensor, b: Operand) -> Tensor:
-    a, b = promoted(a, b)
-    return a - torch.div(a, b, rounding_mode="floor") * b if is_integer(a) else NotImplemented
-
-
-@identity(aten.fmod.Tensor, aten.fmod.Scalar)
-def _integer_fmod(a: Tensor, b: Operand) -> Tensor:
-    a, b = promoted(a, b)
-    return a - torch.div(a, b, rounding_mode="trunc") * b if is_integer(a) else NotImplemented
-
-
-@floating(aten.remainder.Tensor, aten.remainder.Scalar)
-def _remainder_as_fmod(a: Tensor, b: Operand) -> Tensor:
-    b = as_tensor(b, a)
-    rest = torch.fmod(a, b)
-    return choose((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
-
-
-@floating(aten.fmod.Tensor, aten.fmod.Scalar, lossy=True)
-def _fmod_as_quotient(a: Tensor, b: Operand) -> Tensor:
-    """The product is rounded, so a large quotient leaves few digits."""
-    if a.dtype is torch.float16:  # The quotient would overflow.
-        return NotImplemented
-    b = as_tensor(b, a)
-    rest = a - torch.div(a, b, rounding_mode="trunc") * b
-    return choose(a.abs() < b.abs(), a, rest)
-
-
 @identity(aten.abs.default)
 def _abs_as_product(x: Tensor) -> Tensor:
-    return x * x.sign()
+    """Adding 0 turns -0 into 0."""
+    return x * x.sign() + 0 if x.is_floating_point() else x * x.sign()
 
 
 @identity(aten.abs.default, values_only=True)
@@ -212,16 +159,12 @@ def _maximum_as_where(a: Tensor, b: Tensor) -> Tensor:
     return choose((a < b) | (b != b) if a.is_floating_point() else a < b, b, a)
 
 
-@identity(aten.fmax.default)
-def _fmax_as_where(a: Tensor, b: Tensor) -> Tensor:
+@identity(aten.fmax.default, using=[torch.ge])
+@identity(aten.fmin.default, using=[torch.le])
+def _fmax_as_where(wins: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
     a, b = promoted(a, b)
-    return choose((a >= b) | (b != b), a, b)
-
-
-@identity(aten.fmin.default)
-def _fmin_as_where(a: Tensor, b: Tensor) -> Tensor:
-    a, b = promoted(a, b)
-    return choose((a <= b) | (b != b), a, b)
+    chosen = choose(wins(a, b) | (b != b), a, b)
+    return chosen if _FIRST_WINS_TIES or not a.is_floating_point() else choose(a == b, torch.maximum(a, b), chosen)
 
 
 @identity(aten.relu.default, values_only=True)
@@ -241,21 +184,19 @@ def _relu_as_where(x: Tensor) -> Tensor:
 
 @identity(aten.clamp.default, aten.clamp.Tensor, aten.hardtanh.default, result=True, values_only=True)
 def _clamp_as_extremes(result: Tensor, x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
+    if _wraps(result, low, high):
+        return NotImplemented
     x = cast(x, result.dtype)
     x = x if low is None else torch.maximum(x, _bound(low, x))
     return x if high is None else torch.minimum(x, _bound(high, x))
 
 
-# Later, a value at a bound gets no gradient, or shares it with a tensor bound unless the two bounds meet.
-_CLAMP_PASSES_TIES = torch.__version__ < "2.14.0.dev0"
-
-
 @identity(aten.clamp.default, result=True)
 def _clamp_as_where(result: Tensor, x: Tensor, low: Number | None, high: Number | None) -> Tensor:
-    if any(isinstance(each, float) and math.isnan(each) for each in (low, high)):
+    if _wraps(result, low, high) or any(isinstance(limit, float) and math.isnan(limit) for limit in (low, high)):
         return NotImplemented
     x = cast(x, result.dtype)
-    below, above = (torch.lt, torch.gt) if _CLAMP_PASSES_TIES else (torch.le, torch.ge)
+    below, above = (torch.lt, torch.gt) if _FIRST_WINS_TIES else (torch.le, torch.ge)
     x = x if low is None else choose(below(x, bound := _bound(low, x)), bound, x)
     return x if high is None else choose(above(x, bound := _bound(high, x)), bound, x)
 
@@ -271,10 +212,15 @@ def _clamp_between_tensors(result: Tensor, x: Tensor, low: Tensor | None, high: 
     if high is not None:
         high = _bound(high, x)
         chosen = choose((chosen > high) | high.isnan(), high, chosen)
-    if _CLAMP_PASSES_TIES:
+    if _FIRST_WINS_TIES:
         return chosen
     shared = _clamp_as_extremes(result, x, low, high)
     return shared if low is None or high is None else choose(low < high, shared, chosen)
+
+
+def _wraps(result: Tensor, *limits: Operand | None) -> bool:
+    """Some kernels take a negative bound for a large unsigned one."""
+    return not result.dtype.is_signed and any(isinstance(limit, int) and limit < 0 for limit in limits)
 
 
 def _bound(limit: Operand, x: Tensor) -> Tensor:

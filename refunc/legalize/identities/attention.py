@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from refunc.decompose.attention import for_each_head, kernel_backward, row_totals, scores_of
+from refunc.decompose.attention import for_each_head, kernel_backward, masked, row_totals, scale_of, scores_of
 from refunc.ir.sizes import Int, same
-from refunc.legalize.identities.common import aten, widened
+from refunc.legalize.identities.common import HALVES, aten, widened
 from refunc.legalize.identities.registry import identity
 
 
@@ -22,24 +22,31 @@ def _attend(
     diagonal: Int | None,
     scale: float | None,
     grouped: bool,
+    in_half: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the weights and the scores."""
     if grouped:
         key, value = for_each_head(key, query), for_each_head(value, query)
-    scores = scores_of(query, key, mask, scale, diagonal)
+    if in_half:  # Scaled first, so that only a score that does not fit overflows.
+        scores = masked(query * scale_of(query, scale) @ key.transpose(-2, -1), mask, diagonal)
+    else:
+        scores, value = scores_of(query, key, mask, scale, diagonal), widened(value)
     may_hide_a_row = mask is not None or not (diagonal is None or same(diagonal, 0))
     weights = aten._safe_softmax(scores, -1) if may_hide_a_row else scores.softmax(-1)
     if dropout_p > 0:
         weights = torch.dropout(weights, dropout_p, True)
-    return (weights @ widened(value)).to(query.dtype), weights, scores
+    return (weights @ value).to(query.dtype), weights, scores
 
 
-@identity(aten.scaled_dot_product_attention.default)
+@identity(aten.scaled_dot_product_attention.default, using=[True], in_half=True)
+@identity(aten.scaled_dot_product_attention.default, using=[False])
 def _sdpa(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, is_causal: bool,
+    in_half: bool, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, is_causal: bool,
     scale: float | None, grouped: bool,
 ) -> Tensor:  # fmt: skip
-    return _attend(query, key, value, mask, dropout_p, 0 if is_causal else None, scale, grouped)[0]
+    if in_half and query.dtype not in HALVES:
+        return NotImplemented
+    return _attend(query, key, value, mask, dropout_p, 0 if is_causal else None, scale, grouped, in_half)[0]
 
 
 @identity(aten._scaled_dot_product_attention_math.default)
@@ -56,13 +63,16 @@ def _math_kernel(
     return output, weights.to(query.dtype)
 
 
-@identity(aten._scaled_dot_product_flash_attention_for_cpu.default)
+@identity(aten._scaled_dot_product_flash_attention_for_cpu.default, using=[True], in_half=True)
+@identity(aten._scaled_dot_product_flash_attention_for_cpu.default, using=[False])
 def _cpu_kernel(
-    query: Tensor, key: Tensor, value: Tensor, dropout_p: float, is_causal: bool, mask: Tensor | None,
+    in_half: bool, query: Tensor, key: Tensor, value: Tensor, dropout_p: float, is_causal: bool, mask: Tensor | None,
     scale: float | None,
 ) -> Sequence[Tensor | None]:  # fmt: skip
-    output, _, scores = _attend(query, key, value, mask, dropout_p, 0 if is_causal else None, scale, True)
-    return output, row_totals(scores, masked=mask is not None)
+    if in_half and query.dtype not in HALVES:
+        return NotImplemented
+    output, _, scores = _attend(query, key, value, mask, dropout_p, 0 if is_causal else None, scale, True, in_half)
+    return output, widened(aten.detach.default(row_totals(scores, masked=mask is not None)))
 
 
 @identity(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from refunc.legalize.identities.common import Operand, aten
+from refunc.legalize.identities.common import Operand, aten, promoted
 from refunc.legalize.identities.registry import identity
 
 _LIKE_THEIR_OPS = """
@@ -31,12 +31,10 @@ def _copy(target: Tensor, source: Operand, _: bool) -> Tensor:
 def _register(name: str, call: Callable[..., Tensor], overloads: Sequence[str] = ()) -> None:
     packet = getattr(aten, f"_foreach_{name}")
 
-    @identity(*[getattr(packet, each) for each in overloads] or [packet], any_dtype=True)
+    @identity(*[getattr(packet, overload) for overload in overloads] or [packet], any_dtype=True)
     def _one_by_one(*args: object) -> list[Tensor]:
-        count = next(len(each) for each in args if isinstance(each, list | tuple))
-        return [
-            call(*row) for row in zip(*(each if isinstance(each, list | tuple) else [each] * count for each in args))
-        ]
+        count = next(len(arg) for arg in args if isinstance(arg, list | tuple))
+        return [call(*row) for row in zip(*(arg if isinstance(arg, list | tuple) else [arg] * count for arg in args))]
 
 
 for _name in _LIKE_THEIR_OPS.split():
@@ -45,8 +43,8 @@ _register("add", _added(torch.add))
 _register("sub", _added(torch.sub))
 _register("addcmul", _scaled(torch.addcmul), ("Scalar", "ScalarList"))
 _register("addcdiv", _scaled(torch.addcdiv), ("Scalar", "ScalarList"))
-_register("maximum", torch.clamp_min)
-_register("minimum", torch.clamp_max)
+_register("maximum", lambda a, b: torch.maximum(*promoted(a, b)))
+_register("minimum", lambda a, b: torch.minimum(*promoted(a, b)))
 _register("norm", lambda x, order, dtype: torch.linalg.vector_norm(x, order, dtype=dtype))
 _register("zero", torch.zeros_like)
 _register("copy", _copy)

@@ -19,9 +19,9 @@ def _sqrt_as_power(x: Tensor) -> Tensor:
     return NotImplemented if x.dtype is torch.float16 else x**0.5
 
 
-@floating(aten.sqrt.default)
+@floating(aten.sqrt.default, values_only=True)
 def _sqrt_as_rsqrt(x: Tensor) -> Tensor:
-    """`x * rsqrt(x)` would give NaN at 0 and at infinity."""
+    """`x * rsqrt(x)` would give NaN at 0 and at infinity. The gradient overflows long before the result."""
     return x.rsqrt().reciprocal()
 
 
@@ -84,6 +84,11 @@ def _power_as_exp_of_log(base: Tensor, exponent: Tensor) -> Tensor:
     return choose((base == 1) | (exponent == 0), 1, choose(base.reciprocal() + base < 0, signed, size))
 
 
+@identity(aten.pow.Scalar, result=True)
+def _power_of_two_as_exp2(result: Tensor, base: Number, x: Tensor) -> Tensor:
+    return cast(x, result.dtype).exp2() if result.is_floating_point() and base == 2 else NotImplemented
+
+
 @floating(aten.exp2.default)
 def _exp2_as_power(x: Tensor) -> Tensor:
     return aten.pow.Tensor_Tensor(as_tensor(2, x), x)
@@ -94,22 +99,20 @@ def _exp_as_exp2(x: Tensor) -> Tensor:
     return (x * math.log2(math.e)).exp2()
 
 
-@floating(aten.log2.default, values_only=True)
-def _log2_as_corrected_log(x: Tensor) -> Tensor:
-    """The quotient may miss a whole number, and a `floor` would show that."""
-    estimate = x.log() / math.log(2)
-    whole = (estimate + 0.5).floor()
-    return choose(whole.exp2() == x, whole, estimate)
+@floating(aten.log2.default, using=[2])
+@floating(aten.log10.default, using=[10])
+def _logarithm_as_corrected_log(base: int, x: Tensor) -> Tensor:
+    """The quotient may miss a whole number, and a `floor` would show that. So a whole power is divided out first."""
+    whole = (x.log() / math.log(base) + 0.5).floor()
+    power = aten.pow.Tensor_Tensor(as_tensor(base, x), whole)
+    is_power = x / power == 1
+    return choose(is_power, whole, 0) + (x / choose(is_power, power, 1)).log() / math.log(base)
 
 
-@floating(aten.log2.default, lossy=True)
-def _log2_as_log(x: Tensor) -> Tensor:
-    return x.log() / math.log(2)
-
-
-@floating(aten.log10.default)
-def _log10_as_log(x: Tensor) -> Tensor:
-    return x.log() / math.log(10)
+@floating(aten.log2.default, using=[2], lossy=True)
+@floating(aten.log10.default, using=[10], lossy=True)
+def _logarithm_as_log(base: int, x: Tensor) -> Tensor:
+    return x.log() / math.log(base)
 
 
 @floating(aten.log.default)

@@ -3,30 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
-from refunc.legalize.identities.common import Number, aten, cast, choose, has_elements, reduced_dims, widened
+from refunc.legalize.identities.common import Number, aten, choose
 from refunc.legalize.identities.registry import floating, identity
-
-
-def _power(x: Tensor, exponent: float) -> Tensor:
-    """With a gradient of 0 at 0, where that of a root is infinite."""
-    if exponent >= 1:
-        return x**exponent
-    return choose(x == 0, 0 if exponent > 0 else math.inf, choose(x == 0, 1, x) ** exponent)
-
-
-@identity(aten.linalg_vector_norm.default, result=True, for_gradient=True)
-def _norm_as_sum(result: Tensor, x: Tensor, order: float, dims: Sequence[int] | None, keep: bool, _: object) -> Tensor:
-    if not (0 < abs(order) < math.inf and has_elements(x)):
-        return NotImplemented
-    x = widened(cast(x, result.dtype))
-    sizes, dims = x.abs(), reduced_dims(x, dims)
-    if all(isinstance(x.shape[dim], int) and x.shape[dim] == 1 for dim in dims):  # The kernel takes no power then.
-        return cast(aten.sum.dim_IntList(sizes, dims, keep), result.dtype)
-    return cast(_power(aten.sum.dim_IntList(_power(sizes, order), dims, keep), 1 / order), result.dtype)
 
 
 @identity(aten.hardtanh.default, for_gradient=True)
@@ -68,18 +50,7 @@ def _hardswish_as_hardsigmoid(x: Tensor) -> Tensor:
 
 @floating(aten.sinc.default, for_gradient=True)
 def _sinc_away_from_zero(x: Tensor) -> Tensor:
-    angle = choose(x == 0, 1, x) * math.pi
-    return choose(x == 0, 1, angle.sin() / angle)
-
-
-@identity(aten.std_mean.correction, for_gradient=True)
-def _std_mean_as_var_mean(
-    x: Tensor, dims: Sequence[int] | None, correction: Number | None, keepdim: bool
-) -> tuple[Tensor, Tensor]:
-    variance, mean = aten.var_mean.correction(widened(x), dims, correction=correction, keepdim=keepdim)
-    return cast(_power(variance, 0.5), x.dtype), cast(mean, x.dtype)
-
-
-@identity(aten.std.correction, for_gradient=True)
-def _std_as_var(x: Tensor, dims: Sequence[int] | None, correction: Number | None, keepdim: bool) -> Tensor:
-    return cast(_power(aten.var.correction(widened(x), dims, correction=correction, keepdim=keepdim), 0.5), x.dtype)
+    """Near 0 the gradient of the quotient is a difference of two large terms."""
+    is_near = x.abs() < (1e-6 if x.dtype is torch.float64 else 1e-3)
+    small, angle = choose(is_near, x, 0) * math.pi, choose(is_near, 1, x) * math.pi
+    return choose(is_near, 1 - small * small / 6, angle.sin() / angle)

@@ -3,30 +3,37 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from refunc.ir.sizes import Int, same
+from refunc.ir.sizes import Int, known, same
 from refunc.legalize.identities.common import (
+    Number,
     Operand,
+    Split,
     along,
     as_tensor,
     aten,
     cast,
     choose,
+    cropped,
     extreme,
     filled,
-    has_elements,
+    greatest,
     is_empty,
+    may_be_zero,
     moved,
+    never_empty,
+    padded,
+    pieces_for,
     positions,
     resized,
     shaped,
     spread,
 )
-from refunc.legalize.identities.registry import identity
+from refunc.legalize.identities.registry import identity, tabulating
 
 Indices = Sequence[Tensor | None]
 
@@ -41,15 +48,18 @@ def _unsafe_index_put_as_index_put(x: Tensor, indices: Indices, values: Tensor, 
     return aten.index_put.default(x, indices, values, accumulate)
 
 
-@identity(aten.embedding.default, any_dtype=True)
-def _embedding_as_index(weight: Tensor, index: Tensor, padding: Int, by_frequency: bool, _: bool) -> Tensor:
-    """The other arguments change the gradient."""
-    return along(weight, 0, index) if same(padding, -1) and not by_frequency else NotImplemented
-
-
 @identity(aten.embedding.default, any_dtype=True, values_only=True)
-def _padded_embedding_as_index(weight: Tensor, index: Tensor, *_: object) -> Tensor:
+def _embedding_as_index(weight: Tensor, index: Tensor, *_: object) -> Tensor:
     return along(weight, 0, index)
+
+
+@identity(aten.embedding.default, any_dtype=True, for_gradient=True)
+def _embedding_with_padding(weight: Tensor, index: Tensor, padding: Int, by_frequency: bool, _: bool) -> Tensor:
+    """The padding row gets no gradient."""
+    rows = along(weight, 0, index)
+    if by_frequency or known(padding < 0):
+        return NotImplemented if by_frequency else rows
+    return choose(aten.unsqueeze.default(index == padding, -1), aten.detach.default(rows), rows)
 
 
 @identity(aten.index_select.default, result=True, any_dtype=True)
@@ -74,10 +84,42 @@ def _index_select_as_embedding(result: Tensor, x: Tensor, dim: int, index: Tenso
     return moved(shaped(found, [index.numel(), *rows.shape[1:]]), 0, dim)
 
 
+def _sums_of_rows(matrix: Tensor, exact: bool) -> Callable[[Tensor], Tensor]:
+    """A function from a table of booleans to the sum of the rows that each of its own rows marks.
+
+    In a matrix product, 0 times an infinity or NaN would spoil every sum. So they are counted apart, NaN as both signs.
+    """
+    numbers, counted = cast(matrix, torch.int32) if matrix.dtype is torch.bool else matrix, []
+    if exact and matrix.is_floating_point():
+        below, above = matrix < math.inf, matrix > -math.inf
+        numbers = choose(below & above, matrix, 0)
+        counted = [(cast(~below, matrix.dtype), math.inf), (cast(~above, matrix.dtype), -math.inf)]
+
+    def summed(marks: Tensor) -> Tensor:
+        weights = cast(marks, numbers.dtype)
+        sums = aten.mm.default(weights, numbers)
+        for flags, infinity in counted:
+            sums = sums + choose(aten.mm.default(weights, flags) > 0, filled(sums, infinity), 0)
+        return cast(sums, matrix.dtype)
+
+    return summed
+
+
+@tabulating(aten.index_select.default, using=[True], result=True)
+@tabulating(aten.index_select.default, using=[False], result=True, lossy=True)
+def _index_select_as_product(split: Split, exact: bool, result: Tensor, x: Tensor, dim: int, index: Tensor) -> Tensor:
+    rows = moved(_at_least_1d(x), dim, 0)
+    size, count = rows.shape[0], index.numel()
+    summed, numbers = _sums_of_rows(shaped(rows, [size, math.prod(rows.shape[1:])]), exact), positions(x, size)
+    column = shaped(cast(index, torch.int64), [count, 1])
+    found = split(lambda piece: summed(piece == numbers), [column], 0, pieces_for(count * size, x, result))
+    return shaped(moved(shaped(found, [count, *rows.shape[1:]]), 0, dim), result.shape)
+
+
 def _coordinates(index: Tensor, dim: int) -> list[Tensor]:
     """The elements that `gather` and `scatter` reach, as `index` names them."""
     rank = index.dim()
-    return [index if each == dim % rank else positions(index, n, rank - each - 1) for each, n in enumerate(index.shape)]
+    return [index if axis == dim % rank else positions(index, n, rank - axis - 1) for axis, n in enumerate(index.shape)]
 
 
 def _at_least_1d(x: Tensor) -> Tensor:
@@ -89,6 +131,23 @@ def _gather_as_index(x: Tensor, dim: int, index: Tensor, _: bool) -> Tensor:
     if is_empty(index):
         return filled(x, 0, index.shape)
     return shaped(aten.index.Tensor(_at_least_1d(x), _coordinates(_at_least_1d(index), dim)), index.shape)
+
+
+@tabulating(aten.gather.default)
+def _gather_as_comparisons(split: Split, x: Tensor, dim: int, index: Tensor, _: bool) -> Tensor:
+    """Each index looks at every element in its line."""
+    if is_empty(index):
+        return NotImplemented
+    whole, places = _at_least_1d(x), _at_least_1d(index)
+    size, dim = whole.shape[dim], dim % whole.dim()
+    lines = aten.unsqueeze.default(cropped(whole, resized(places.shape, dim, size)), dim)
+    numbers, zero = positions(x, size, whole.dim() - dim - 1), filled(x, 0)
+
+    def gathered(piece: Tensor) -> Tensor:
+        named = aten.unsqueeze.default(piece, dim + 1) == numbers
+        return aten.sum.dim_IntList(choose(named, lines, zero), [dim + 1], dtype=x.dtype)
+
+    return shaped(split(gathered, [places], dim, pieces_for(index.numel() * size, x, index)), index.shape)
 
 
 def _is_mask(index: Tensor | None) -> bool:
@@ -148,21 +207,23 @@ def _index_put_as_scatter(x: Tensor, indices: Indices, values: Tensor, accumulat
     return _unpermuted(shaped(scatter(rows.matrix, 0, spread(index, values.shape), values), rows.shape), rows.order)
 
 
-@identity(aten.index_put.default)
-def _index_put_as_comparisons(x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> Tensor:
+@tabulating(aten.index_put.default, using=[True])
+@tabulating(aten.index_put.default, using=[False], lossy=True)
+def _index_put_as_comparisons(
+    split: Split, exact: bool, x: Tensor, indices: Indices, values: Tensor, accumulate: bool
+) -> Tensor:
     """Each row looks at every index. Without `accumulate`, the last that names it wins."""
     if any(map(_is_mask, indices)):
         return NotImplemented
     rows, index, values = _put_rows(x, indices, values)
-    if not has_elements(index):
-        return x if is_empty(index) else NotImplemented
-    named = index == positions(x, rows.matrix.shape[0])
+    size, count = rows.matrix.shape[0], index.shape[0]
+    index, table = shaped(index, [1, count]), ([positions(x, size, 1)], 0, pieces_for(size * count, x, values))
     if accumulate:
-        parts = choose(aten.unsqueeze.default(named, 2), aten.unsqueeze.default(values, 1), filled(x, 0))
-        matrix = rows.matrix + aten.sum.dim_IntList(parts, [0], dtype=x.dtype)
+        summed = _sums_of_rows(values, exact)
+        matrix = rows.matrix + split(lambda piece: summed(piece == index), *table)
     else:
-        last = aten.amax.default(choose(named, positions(x, index.shape[0], 1), -1), [0])
-        matrix = choose(aten.unsqueeze.default(last < 0, 1), rows.matrix, along(values, 0, last))
+        last = split(lambda piece: greatest(choose(piece == index, positions(x, count), -1), 1), *table)
+        matrix = choose(last < 0, rows.matrix, along(never_empty(values, 0, 0), 0, shaped(last.relu(), [size])))
     return _unpermuted(shaped(matrix, rows.shape), rows.order)
 
 
@@ -170,7 +231,7 @@ def _index_put_as_comparisons(x: Tensor, indices: Indices, values: Tensor, accum
 def _masked_put_as_where(x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> Tensor:
     """For one mask and one value."""
     *skipped, mask = indices
-    if mask is None or not _is_mask(mask) or any(each is not None for each in skipped) or not same(values.numel(), 1):
+    if mask is None or not _is_mask(mask) or any(index is not None for index in skipped) or not same(values.numel(), 1):
         return NotImplemented
     mask = shaped(cast(mask, torch.bool), [*mask.shape, *[1] * (x.dim() - len(skipped) - mask.dim())])
     value = shaped(cast(values, x.dtype), [])
@@ -179,19 +240,15 @@ def _masked_put_as_where(x: Tensor, indices: Indices, values: Tensor, accumulate
 
 @identity(aten.masked_scatter.default, result=True, any_dtype=True)
 def _masked_scatter_as_cumsum(result: Tensor, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    if not has_elements(source):
-        return spread(x, result.shape) if is_empty(source) else NotImplemented
     taken = aten.cumsum.default(shaped(spread(mask, result.shape), [result.numel()]), 0) - 1
-    return choose(mask, shaped(along(shaped(source, [source.numel()]), 0, taken), result.shape), x)
+    return choose(mask, shaped(along(never_empty(shaped(source, [source.numel()]), 0, 0), 0, taken), result.shape), x)
 
 
 def _sources(x: Tensor, index: Tensor, source: Operand) -> Tensor:
     """The part of `source` that a scatter reads."""
     if not isinstance(source, Tensor):
         return as_tensor(source, x)
-    for dim, size in enumerate(index.shape if source.dim() else ()):
-        source = source if same(size, source.shape[dim]) else aten.slice.Tensor(source, dim, 0, size)
-    return source if index.dim() or not source.dim() else aten.slice.Tensor(source, 0, 0, 1)
+    return cropped(source, _at_least_1d(index).shape) if source.dim() else source
 
 
 def _scattered(x: Tensor, dim: int, index: Tensor, source: Operand, accumulate: bool) -> Tensor:
@@ -234,27 +291,63 @@ def _scatter_sum_as_scatter_add(x: Tensor, dim: int, index: Tensor, source: Tens
     return totals / counts if x.is_floating_point() else torch.div(totals, counts, rounding_mode="floor")
 
 
-@identity(aten.scatter_reduce.two, values_only=True)
-def _scatter_reduce_as_comparisons(
-    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, own: bool
-) -> Tensor:
-    """Each element looks at every index in its line."""
+class _Lines:
+    """A scatter, in which each element looks at every index in its line."""
+
+    def __init__(self, split: Split, x: Tensor, dim: int, index: Tensor, source: Tensor) -> None:
+        self._split, self._operands, self.whole = split, [x, index], _at_least_1d(x)
+        index, source = map(_at_least_1d, (index, _sources(x, index, source)))
+        self.dim, rank = dim % index.dim(), index.dim()
+        after = [size - given for size, given in zip(self.whole.shape, index.shape)]
+        after[self.dim] = int(may_be_zero(index.shape[self.dim]))
+        self.index, self.source = padded(index, [0] * rank, after, -1), padded(source, [0] * rank, after)
+
+    def reduced(self, reduce: str, values: Tensor, neutral: Number) -> Tensor:
+        """For each element, over the values whose index names it."""
+        dim, size = self.dim, self.whole.shape[self.dim]
+        index, values = (aten.unsqueeze.default(spread(x, self.index.shape), dim) for x in (self.index, values))
+
+        def compute(piece: Tensor) -> Tensor:
+            parts = choose(aten.unsqueeze.default(piece, dim + 1) == index, values, filled(values, neutral))
+            return cast(getattr(torch, reduce)(parts, dim + 1), values.dtype)
+
+        numbers = shaped(positions(values, size), resized([1] * self.whole.dim(), dim, size))
+        return self._split(compute, [numbers], dim, pieces_for(size * index.numel(), *self._operands))
+
+    def last(self) -> Tensor:
+        """For each element, the place of the last index that names it, or -1."""
+        return self.reduced(
+            "amax", positions(self.index, self.index.shape[self.dim], self.index.dim() - self.dim - 1), -1
+        )
+
+
+@tabulating(aten.scatter.src)
+def _scatter_as_comparisons(split: Split, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     if is_empty(index):
-        return x
-    if reduce in ("sum", "mean") or not has_elements(index):
         return NotImplemented
-    neutral = 1 if reduce == "prod" else extreme(x.dtype, largest=reduce == "amin")
-    whole, index, source = map(_at_least_1d, (x, index, _sources(x, index, source)))
-    dim %= whole.dim()
-    pads = [n for each in reversed(range(whole.dim())) for n in (0, whole.shape[each] - index.shape[each])]
-    pads[2 * (whole.dim() - dim) - 1] = 0
-    if not all(same(n, 0) for n in pads):
-        index, source = aten.constant_pad_nd.default(index, pads, -1), aten.constant_pad_nd.default(source, pads, 0)
-    named = aten.unsqueeze.default(index, dim) == positions(x, whole.shape[dim], whole.dim() - dim)
-    start = whole if own else choose(aten.any.dim(named, dim + 1), filled(x, neutral), whole)
-    parts = choose(named, aten.unsqueeze.default(source, dim), filled(x, neutral))
-    parts = aten.cat.default([aten.unsqueeze.default(start, dim + 1), parts], dim + 1)
-    return shaped(cast(getattr(torch, reduce)(parts, dim + 1), x.dtype), x.shape)
+    lines = _Lines(split, x, dim, index, source)
+    last = lines.last()
+    return shaped(choose(last < 0, x, aten.gather.default(lines.source, dim, last.relu())), x.shape)
+
+
+@tabulating(aten.scatter_add.default)
+def _scatter_add_as_comparisons(split: Split, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    if is_empty(index):
+        return NotImplemented
+    lines = _Lines(split, x, dim, index, source)
+    return shaped(lines.whole + lines.reduced("sum", lines.source, 0), x.shape)
+
+
+@tabulating(aten.scatter_reduce.two, values_only=True)
+def _scatter_reduce_as_comparisons(
+    split: Split, x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, own: bool
+) -> Tensor:
+    if is_empty(index) or reduce in ("sum", "mean"):
+        return x if is_empty(index) else NotImplemented
+    lines = _Lines(split, x, dim, index, source)
+    found = lines.reduced(reduce, lines.source, 1 if reduce == "prod" else extreme(x.dtype, largest=reduce == "amin"))
+    combine = {"prod": torch.mul, "amax": torch.maximum, "amin": torch.minimum}[reduce]
+    return shaped(combine(lines.whole, found) if own else choose(lines.last() < 0, lines.whole, found), x.shape)
 
 
 @identity(aten.index_reduce.default)

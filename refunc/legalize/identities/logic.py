@@ -17,6 +17,8 @@ from refunc.legalize.identities.common import (
     filled,
     is_integer,
     promoted,
+    shaped,
+    spread,
     truth,
 )
 from refunc.legalize.identities.registry import identity
@@ -186,6 +188,41 @@ def _where_as_arithmetic(result: Tensor, condition: Tensor, a: Tensor, b: Tensor
         return NotImplemented
     a, b = promoted(a, b)
     return (condition & a) | (~condition & b) if a.dtype is torch.bool else cast(condition, a.dtype) * (a - b) + b
+
+
+@identity(aten.where.self, result=True, any_dtype=True)
+def _where_as_gather(result: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    shape = [1, *result.shape]
+    both = aten.cat.default([spread(x, shape) for x in promoted(b, a)])
+    return shaped(aten.gather.default(both, 0, spread(cast(condition, torch.int64), shape)), result.shape)
+
+
+def _weighted(result: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Each branch, beside 1 where it is chosen and 0 elsewhere."""
+    chosen = cast(condition, result.dtype)
+    return [(cast(a, result.dtype), chosen), (cast(b, result.dtype), 1 - chosen)]
+
+
+@identity(aten.where.self, result=True)
+def _where_as_powers(result: Tensor, *operands: Tensor) -> Tensor:
+    """The power 0 of an infinity or NaN is 1."""
+    if not result.is_floating_point():
+        return NotImplemented
+    a, b = (branch**weight for branch, weight in _weighted(result, *operands))
+    return a * b
+
+
+@identity(aten.where.self, using=[True], result=True, lossy=True)
+@identity(aten.where.self, using=[False], result=True, lossy=True, second_choice=True)
+def _where_as_weighted_sum(bounded: bool, result: Tensor, *operands: Tensor) -> Tensor:
+    """A NaN that is not chosen gets through. So does an infinity, unless it is first bounded by 0."""
+    if not result.is_floating_point():
+        return NotImplemented
+    terms = []
+    for branch, weight in _weighted(result, *operands):
+        bound = weight / (1 - weight)
+        terms.append(weight * (torch.maximum(torch.minimum(branch, bound), -bound) if bounded else branch))
+    return terms[0] + terms[1]
 
 
 @identity(aten.masked_fill.Scalar, aten.masked_fill.Tensor, any_dtype=True)

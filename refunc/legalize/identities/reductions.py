@@ -1,4 +1,4 @@
-"""Sums, means, extremes, variances and scans. The norms and softmax lead here by torch's own decompositions."""
+"""Sums, means, extremes and scans."""
 
 from __future__ import annotations
 
@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from refunc._torch import OpOverload
-from refunc.ir.sizes import Int, same
+from refunc.ir.sizes import same
 from refunc.legalize.identities.common import (
-    Number,
+    Dims,
     aten,
     cast,
     choose,
+    count_of,
     filled,
-    has_elements,
-    is_empty,
+    greatest,
     moved,
+    never_empty,
     positions,
     reduced_dims,
     resized,
@@ -27,13 +28,7 @@ from refunc.legalize.identities.common import (
     truth,
     widened,
 )
-from refunc.legalize.identities.registry import identity
-
-Dims = Sequence[int] | int | None
-
-
-def _count(x: Tensor, dims: Dims) -> Int:
-    return math.prod(x.shape[dim] for dim in reduced_dims(x, dims))
+from refunc.legalize.identities.registry import floating, identity
 
 
 def _rows(x: Tensor, dims: Dims) -> Tensor:
@@ -41,7 +36,7 @@ def _rows(x: Tensor, dims: Dims) -> Tensor:
     reduced = reduced_dims(x, dims)
     kept = [dim for dim in range(x.dim()) if dim not in reduced]
     ordered = x if kept + reduced == sorted(kept + reduced) else aten.permute.default(x, kept + reduced)
-    return shaped(ordered, [math.prod(x.shape[dim] for dim in kept), _count(x, dims)])
+    return shaped(ordered, [math.prod(x.shape[dim] for dim in kept), count_of(x, dims)])
 
 
 @identity(aten.sum.default, any_dtype=True)
@@ -57,12 +52,11 @@ def _sum_as_product(result: Tensor, x: Tensor, dims: Dims, *_: object) -> Tensor
     return shaped(aten.mm.default(rows, filled(rows, 1, [rows.shape[1], 1])), result.shape)
 
 
-@identity(aten.sum.dim_IntList, result=True)
-def _sum_as_mean(result: Tensor, x: Tensor, dims: Dims, keepdim: bool, _: object) -> Tensor:
-    if not (result.is_floating_point() and has_elements(x)):
-        return NotImplemented
-    means = aten.mean.dim(widened(cast(x, result.dtype)), reduced_dims(x, dims), keepdim)
-    return cast(means * _count(x, dims), result.dtype)
+@floating(aten.sum.dim_IntList)
+def _sum_as_mean(x: Tensor, dims: Dims, keepdim: bool, _: object) -> Tensor:
+    """The mean of nothing would be NaN."""
+    x = never_empty(x, dims, 0)
+    return aten.mean.dim(x, reduced_dims(x, dims), keepdim) * count_of(x, dims)
 
 
 @identity(aten.mean.default, result=True, any_dtype=True)
@@ -73,87 +67,7 @@ def _mean_of_all(result: Tensor, x: Tensor, dtype: torch.dtype | None) -> Tensor
 @identity(aten.mean.dim, result=True, any_dtype=True)
 def _mean_as_sum(result: Tensor, x: Tensor, dims: Dims, keepdim: bool, _: object) -> Tensor:
     x = cast(x, widened(result).dtype)
-    return cast(aten.sum.dim_IntList(x, reduced_dims(x, dims), keepdim) / _count(x, dims), result.dtype)
-
-
-@identity(aten.mean.dim, result=True, lossy=True)
-def _mean_as_sum_in_half(result: Tensor, x: Tensor, dims: Dims, keepdim: bool, _: object) -> Tensor:
-    """Divided first, so that the sum does not overflow."""
-    if widened(result) is result or not has_elements(x):
-        return NotImplemented
-    return aten.sum.dim_IntList(cast(x, result.dtype) / _count(x, dims), reduced_dims(x, dims), keepdim)
-
-
-@identity(aten.var_mean.correction)
-def _var_mean_as_sums(x: Tensor, dims: Dims, correction: Number | None, keepdim: bool) -> tuple[Tensor, Tensor]:
-    """Where the variance is NaN for an infinity, the kernel's mean is that infinity or NaN, by its position."""
-    wide, dims = widened(x), reduced_dims(x, dims)
-    mean = aten.mean.dim(wide, dims, True)
-    centered = wide - mean
-    freedom = torch.sym_max(_count(x, dims) - (1 if correction is None else correction), 0)
-    variance = aten.sum.dim_IntList(centered * centered, dims, keepdim) / freedom
-    return cast(variance, x.dtype), cast(shaped(mean, variance.shape), x.dtype)
-
-
-@identity(aten.var.correction)
-def _var_as_var_mean(x: Tensor, dims: Dims, correction: Number | None, keepdim: bool) -> Tensor:
-    return aten.var_mean.correction(x, dims, correction=correction, keepdim=keepdim)[0]
-
-
-@identity(aten.native_layer_norm.default, result=True)
-def _layer_norm_as_var_mean(
-    result: Sequence[Tensor], x: Tensor, shape: Sequence[Int], weight: Tensor | None, bias: Tensor | None, eps: float
-) -> Sequence[Tensor]:
-    if is_empty(x):
-        return NotImplemented
-    wide, dims = widened(x), list(range(x.dim() - len(shape), x.dim()))
-    variance, mean = aten.var_mean.correction(wide, dims, correction=0, keepdim=True)
-    scale = (variance + eps).rsqrt()
-    output = (wide - mean) * scale
-    output = output if weight is None else output * widened(weight)
-    output = output if bias is None else output + widened(bias)
-    return [cast(value, like.dtype) for value, like in zip((output, mean, scale), result)]
-
-
-@identity(aten._native_batch_norm_legit_no_training.default, result=True)
-def _batch_norm_as_arithmetic(
-    result: Sequence[Tensor], x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor,
-    _: float, eps: float,
-) -> Sequence[Tensor]:  # fmt: skip
-    if not is_empty(result[1]):  # Only off the CPU does the kernel return the statistics.
-        return NotImplemented
-    channels = [x.shape[1], *[1] * (x.dim() - 2)]
-    scale = (widened(variance) + eps).rsqrt()
-    scale = scale if weight is None else scale * widened(weight)
-    output = (widened(x) - shaped(widened(mean), channels)) * shaped(scale, channels)
-    output = output if bias is None else output + shaped(widened(bias), channels)
-    return cast(output, x.dtype), *(filled(each, 0, each.shape) for each in result[1:])
-
-
-@identity(aten._cdist_forward.default, values_only=True)
-def _cdist_as_norm(a: Tensor, b: Tensor, p: float, _: object) -> Tensor:
-    """For the orders whose kernel carries a NaN through. `cdist` calls another op where it multiplies matrices."""
-    if not 0 < p < math.inf:
-        return NotImplemented
-    return aten.linalg_vector_norm.default(aten.unsqueeze.default(a, -2) - aten.unsqueeze.default(b, -3), p, [-1])
-
-
-@identity(aten._softmax.default, result=True)
-def _softmax_as_exp(result: Tensor, x: Tensor, dim: int, _: bool) -> Tensor:
-    if not has_elements(x):
-        return NotImplemented
-    x = widened(x)
-    powers = (x - aten.amax.default(x, [dim], True)).exp()
-    return cast(powers / aten.sum.dim_IntList(powers, [dim], True), result.dtype)
-
-
-@identity(aten._safe_softmax.default, result=True)
-def _safe_softmax_as_amax(result: Tensor, x: Tensor, dim: int, _: object) -> Tensor:
-    """A row is fully masked where its largest score is."""
-    if not has_elements(x):
-        return NotImplemented
-    x = cast(x, result.dtype)
-    return choose(aten.amax.default(x, [dim], True) == -math.inf, 0, aten._softmax.default(x, dim, False))
+    return cast(aten.sum.dim_IntList(x, reduced_dims(x, dims), keepdim) / count_of(x, dims), result.dtype)
 
 
 @identity(aten.amin.default)
@@ -202,7 +116,7 @@ def _max_as_amax(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
 @identity(aten.max.dim, result=True)
 def _max_as_gather(result: Sequence[Tensor], x: Tensor, dim: int, _: bool) -> Sequence[Tensor]:
     index = aten.argmax.default(_numbers(x), dim, True)
-    return [shaped(each, result[0].shape) for each in (aten.gather.default(x, dim, index), index)]
+    return [shaped(part, result[0].shape) for part in (aten.gather.default(x, dim, index), index)]
 
 
 @identity(aten.min.dim)
@@ -213,9 +127,7 @@ def _min_as_max(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
 
 @identity(aten.any.default, aten.any.dim, aten.any.dims, result=True)
 def _any_as_amax(result: Tensor, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
-    if dims == [] or not has_elements(x):
-        return NotImplemented
-    return cast(aten.amax.default(truth(x), reduced_dims(x, dims), keepdim), result.dtype)
+    return NotImplemented if dims == [] else cast(shaped(greatest(truth(x), dims), result.shape), result.dtype)
 
 
 @identity(aten.any.default, aten.any.dim, aten.any.dims, result=True)

@@ -50,7 +50,7 @@ def _view_as_reshape(x: Tensor, shape: Sequence[Int]) -> Tensor:
 @identity(aten.view.default, result=True, any_dtype=True)
 def _view_as_squeezes(result: Tensor, x: Tensor, _: object) -> Tensor:
     """Where only dimensions of size 1 come and go."""
-    if not same_shape(*([n for n in each.shape if not same(n, 1)] for each in (x, result))):
+    if not same_shape(*([n for n in shape if not same(n, 1)] for shape in (x.shape, result.shape))):
         return NotImplemented
     for dim, size in enumerate(result.shape):
         while dim < x.dim() and same(x.shape[dim], 1) and not same(size, 1):
@@ -183,23 +183,45 @@ def _flip_as_index(x: Tensor, dims: Sequence[int]) -> Tensor:
     return x
 
 
-@identity(aten.constant_pad_nd.default, any_dtype=True)
-def _pad_as_cat(x: Tensor, pads: Sequence[Int], value: Number) -> Tensor:
+@identity(aten.roll.default, any_dtype=True)
+def _roll_as_slices(x: Tensor, shifts: Sequence[Number], dims: Sequence[int]) -> Tensor:
+    """A dynamic size may be 0, so a shift is not divided by it outside the tensors."""
+    rolled = x if dims else shaped(x, [x.numel()])
+    for shift, dim in zip(shifts, dims or [0]):
+        size = rolled.shape[dim]
+        if not isinstance(size + shift, int):
+            rolled = along(rolled, dim, aten.remainder.Scalar(positions(x, size) - shift, size))
+        elif cut := size and -shift % size:
+            rolled = aten.cat.default(
+                [aten.slice.Tensor(rolled, dim, cut), aten.slice.Tensor(rolled, dim, 0, cut)], dim
+            )
+    return shaped(rolled, x.shape)
+
+
+def _positive_part(n: Int) -> Int:
+    return n if known(n >= 0) else 0 if known(n <= 0) else torch.sym_max(n, 0)
+
+
+@identity(aten.constant_pad_nd.default, result=True, any_dtype=True)
+def _pad_as_cat(result: Tensor, x: Tensor, pads: Sequence[Int], value: Number) -> Tensor:
+    """A dynamic amount may pad at one size and cut at another."""
     for dim, before, after in zip(reversed(range(x.dim())), pads[::2], pads[1::2]):
-        first, last = ([filled(x, value, resized(x.shape, dim, n))] if n > 0 else [] for n in (before, after))
+        added = map(_positive_part, (before, after))
+        first, last = ([] if same(n, 0) else [filled(x, value, resized(x.shape, dim, n))] for n in added)
         x = aten.cat.default([*first, x, *last], dim) if first or last else x
-        if before < 0 or after < 0:
-            x = aten.slice.Tensor(x, dim, -before if before < 0 else 0, after if after < 0 else None)
+        if not (known(before >= 0) and known(after >= 0)):
+            start = _positive_part(-before)
+            x = aten.slice.Tensor(x, dim, start, start + result.shape[dim])
     return x
 
 
 @identity(aten.cat.default, result=True, any_dtype=True)
 def _cat_as_scatters(result: Tensor, tensors: Sequence[Tensor], dim: int) -> Tensor:
     whole, start = filled(result, 0, result.shape), 0
-    for each in tensors:
-        if each.dim() == result.dim():  # An empty vector may stand among tensors of any rank.
-            whole = aten.slice_scatter.default(whole, cast(each, result.dtype), dim, start, start + each.shape[dim])
-            start = start + each.shape[dim]
+    for part in tensors:
+        if part.dim() == result.dim():  # An empty vector may stand among tensors of any rank.
+            whole = aten.slice_scatter.default(whole, cast(part, result.dtype), dim, start, start + part.shape[dim])
+            start = start + part.shape[dim]
     return whole
 
 
@@ -249,7 +271,7 @@ def _unfold_as_index(result: Tensor, x: Tensor, dim: int, size: int, step: int) 
         return aten.slice.Tensor(shaped(x, [1]), 0, 0, size)
     dim %= x.dim()
     windows = along(x, dim, positions(x, result.shape[dim], 1) * step + positions(x, size))
-    return aten.permute.default(windows, [each for each in range(windows.dim()) if each != dim + 1] + [dim + 1])
+    return aten.permute.default(windows, [axis for axis in range(windows.dim()) if axis != dim + 1] + [dim + 1])
 
 
 @identity(aten.as_strided.default, any_dtype=True)

@@ -40,8 +40,10 @@ class UserKernel:
     @staticmethod
     def _targets(node: Node) -> dict[str, Node]:
         """By the names of the kernel's parameters."""
-        fakes = _torch.map_nodes(node.kwargs, lambda each: each.meta.get("val", each.meta.get("example_value")))
-        given = _torch.map_nodes(node.kwargs["kwargs"], lambda each: each)
+        fakes = _torch.map_nodes(
+            node.kwargs, lambda operand: operand.meta.get("val", operand.meta.get("example_value"))
+        )
+        given = _torch.map_nodes(node.kwargs["kwargs"], lambda operand: operand)
         return {name: given[name] for name in _torch.written_by_kernel(node.target, fakes)}
 
 

@@ -22,8 +22,8 @@ class Runs(enum.Enum):
     ONE_BRANCH = enum.auto()
     REPEATEDLY = enum.auto()  # The last one is the body. One before it is the condition.
     WITH_BACKWARD = enum.auto()  # The first returns its results and what it saves. The second is its derivative.
-    UNKNOWN = enum.auto()  # In a way of its own, so they can return nothing more, and may write no operand.
-    SEALED = enum.auto()  # On copies, so what they write is the op's own affair.
+    UNKNOWN = enum.auto()  # refunc does not know how, so they may write no operand, and gain no result.
+    SEALED = enum.auto()  # On copies, so their writes do not show outside.
 
 
 class Written(NamedTuple):
@@ -66,7 +66,7 @@ class Rule:
     cache_key: int | None = None  # The name under which compilers keep its subgraph.
     to_carry: str | None = None  # The op that it becomes, if it has to carry a value and cannot.
     kernel: Kernel | None = None
-    opaque: bool = False  # It calls code that may do anything, in each call that `returns` cannot speak for.
+    opaque: bool = False  # Where `returns` gives None, the call has unknown effects.
 
     def groups(self, args: Sequence[_T]) -> list[list[_T]]:
         """The carried, mapped and shared operands."""

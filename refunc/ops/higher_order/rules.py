@@ -30,7 +30,7 @@ def _as_its_fake_says(node: Node) -> Sequence[object] | None:
     """As for a custom op, the fake implementation is the promise of what the real one returns."""
 
     def storages(nodes: Sequence[Node]) -> set[int]:
-        fakes = leaves([each.meta.get("example_value", each.meta.get("val")) for each in nodes], torch.Tensor)
+        fakes = leaves([source.meta.get("example_value", source.meta.get("val")) for source in nodes], torch.Tensor)
         return {_torch.storage_id(fake) for fake in fakes if fake.layout is torch.strided}
 
     return () if storages([node]).isdisjoint(storages(node.all_input_nodes)) else None
@@ -44,9 +44,12 @@ def _operands_if_one_row(node: Node) -> Sequence[object] | None:
 
 def _as_functionalization_says(node: Node) -> Sequence[object] | None:
     """An op that has a functionalization rule may still write, as a Triton kernel does. Running the rule shows it."""
-    if not all(each.op == "get_attr" or "val" in each.meta for each in node.all_input_nodes):
+    if not all(operand.op == "get_attr" or "val" in operand.meta for operand in node.all_input_nodes):
         return None
-    key = node.target, key_of(_torch.map_nodes((node.args, node.kwargs), lambda each: described(each.meta.get("val"))))
+    key = (
+        node.target,
+        key_of(_torch.map_nodes((node.args, node.kwargs), lambda operand: described(operand.meta.get("val")))),
+    )
     if key not in _IS_FUNCTIONAL:
         _IS_FUNCTIONAL[key] = _is_functional(node)
     return () if _IS_FUNCTIONAL[key] else None

@@ -1,0 +1,1 @@
+"""Falling back to torch's own tracers and functionalization, with the workarounds that they need."""

@@ -1,0 +1,1 @@
+"""Erasing the calls that nothing can observe."""
