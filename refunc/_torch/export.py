@@ -9,7 +9,7 @@ import inspect
 import re
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -225,9 +225,15 @@ def data_dependent_errors(shape_env: ShapeEnv | None, note: Callable[[Exception]
         del vars(shape_env)["_make_data_dependent_error"]
 
 
+class Branch(NamedTuple):
+    holds: sympy.Basic  # The condition, or else its negation.
+    code: types.CodeType
+    is_taken: bool
+
+
 @contextlib.contextmanager
 def conditions_of_trace(
-    shape_env: ShapeEnv | None, on_branch: Callable[[sympy.Basic, types.CodeType], object] = lambda *_: None
+    shape_env: ShapeEnv | None, on_branch: Callable[[Branch], object]
 ) -> Iterator[list[sympy.Basic]]:
     """Afterwards the list holds what the body has assumed of the sizes, unless an outer tracer answers for that.
 
@@ -239,9 +245,10 @@ def conditions_of_trace(
     if shape_env is None or torch._guards.TracingContext.try_get() is not None:
         yield conditions
         return
-    evaluate, count = shape_env.evaluate_sym_node, len(shape_env.guards)
+    evaluate, count, asks_for_zero = shape_env.evaluate_sym_node, len(shape_env.guards), False
 
     def observed(node: Any, *args: Any, **kwargs: Any) -> object:
+        nonlocal asks_for_zero
         frame = inspect.currentframe()
         while frame is not None and frame.f_globals.get("__name__", "").startswith((__name__, "torch.fx.experimental")):
             frame = frame.f_back
@@ -251,7 +258,10 @@ def conditions_of_trace(
         if asker == ("torch._subclasses.fake_impls", "conv") and not (node.hint and isinstance(node.expr, sympy.Eq)):
             return node.hint
         if frame.f_code is torch.SymBool.__bool__.__code__ and (caller := _outside_torch(frame.f_back)):
-            on_branch(condition := node.expr if node.hint else sympy.Not(node.expr), caller.f_code)
+            condition = node.expr if node.hint else sympy.Not(node.expr)
+            on_branch(Branch(condition, caller.f_code, node.hint))
+            # A size is a positive symbol, so that a comparison with 0 has its answer before anyone can see it.
+            asks_for_zero |= condition is sympy.true
             if not _holds_from_one(shape_env, condition):
                 conditions.append(condition)
         return evaluate(node, *args, **kwargs)
@@ -262,6 +272,8 @@ def conditions_of_trace(
     finally:
         del vars(shape_env)["evaluate_sym_node"]
     conditions += (guard.expr for guard in shape_env.guards[count:])
+    if asks_for_zero:
+        conditions += (sympy.Ge(size, sympy.Integer(1), evaluate=False) for size in shape_env.backed_var_to_val)
 
 
 def _outside_torch(frame: types.FrameType | None) -> types.FrameType | None:

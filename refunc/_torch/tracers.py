@@ -25,6 +25,7 @@ COPIES_FOR_INACTIVE_DROPOUT = torch.__version__ < "2.14"
 STOCK_RUN_DECOMPOSITIONS = torch.export.ExportedProgram.run_decompositions  # `patch_torch` replaces the attribute.
 GET_DATA = vars(torch._C.TensorBase)["data"].__get__
 SET_DATA = vars(torch._C.TensorBase)["data"].__set__
+VIEW_AND_VERSION = (*(vars(torch._C.TensorBase)[name].__get__ for name in ("_base", "_version")), torch.Tensor._is_view)
 
 
 class AotLimit(enum.Enum):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import argparse
+import array
 import collections
 import contextlib
 import functools
@@ -9,6 +11,7 @@ import pickle
 import random
 import sys
 import sysconfig
+import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -21,10 +24,17 @@ from refunc.ir.modules import state_of
 Members = dict[Any, Any]
 _CONTENTS = "(contents)"  # The one member of an array, a random generator or an `lru_cache`.
 _CACHED_FUNCTION = type(functools.cache(int))
-CODE = (type, types.FunctionType, types.MethodType, functools.partial, property, staticmethod, _CACHED_FUNCTION)
+BUILTIN_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
+CODE = (
+    type, types.FunctionType, types.MethodType, functools.partial, property, staticmethod, _CACHED_FUNCTION,
+    *BUILTIN_METHODS,
+)  # fmt: skip
 # A logger, a lock or a queue is shared with the rest of the process, and is no state of the model.
 _FOREIGN = {*sys.stdlib_module_names, "torch", "sympy", "numpy", "refunc"} - {"__main__"}
-_STATEFUL = (types.SimpleNamespace, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
+_STATEFUL = (
+    types.SimpleNamespace, argparse.Namespace, threading.local, collections.UserDict, collections.UserList,
+    collections.ChainMap, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler,
+)  # fmt: skip
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _WRAPPED = ("__func__", "__self__", "__wrapped__", "func", "args", "keywords", "fget", "__defaults__", "__kwdefaults__")
 
@@ -88,9 +98,11 @@ def of_contents(owner: Any) -> Iterator[Holder]:
             yield _fixed(owner, _read_autograd, _write_autograd)
         if not is_fake:
             yield _of_dict(vars(owner))
+    elif isinstance(owner, bytearray | array.array):
+        yield _fixed(owner, lambda items: {_CONTENTS: bytes(items)}, _write_bytes)
     elif numpy and isinstance(owner, numpy.ndarray):
         if owner.flags.writeable and not owner.dtype.hasobject:
-            yield _fixed(owner, lambda array: {_CONTENTS: array.tobytes()}, _write_array)
+            yield _fixed(owner, lambda items: {_CONTENTS: items.tobytes()}, _write_array)
     elif numpy and isinstance(owner, numpy.random.Generator):
         yield _fixed(owner.bit_generator, _read_generator, _write_generator)
     elif type(owner) is random.Random or (numpy and isinstance(owner, numpy.random.RandomState)):
@@ -205,8 +217,13 @@ def _write_autograd(leaf: torch.Tensor, members: Members) -> None:
     _torch.drop_later_hooks(leaf, members["hooks"])
 
 
-def _write_array(array: Any, members: Members) -> None:
-    array[...] = sys.modules["numpy"].frombuffer(members[_CONTENTS], array.dtype).reshape(array.shape)
+def _write_bytes(items: bytearray | array.array[int], members: Members) -> None:
+    saved = members[_CONTENTS]
+    items[:] = array.array(items.typecode, saved) if isinstance(items, array.array) else saved
+
+
+def _write_array(items: Any, members: Members) -> None:
+    items[...] = sys.modules["numpy"].frombuffer(members[_CONTENTS], items.dtype).reshape(items.shape)
 
 
 def _read_generator(generator: Any) -> Members:

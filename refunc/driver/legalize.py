@@ -25,6 +25,7 @@ from refunc.legalize import ranges
 from refunc.legalize.detach import drop_idle_detaches, stops_gradients
 from refunc.legalize.narrow import narrow, needs_narrowing
 from refunc.legalize.narrow_call import Dtypes
+from refunc.legalize.narrow_checks import check_constants
 from refunc.legalize.rules import Rules, without_wide_floats
 from refunc.legalize.search import Search
 from refunc.legalize.spelled_norms import rescale_norms
@@ -106,6 +107,7 @@ class Legalization:
         if self.options.dtypes:
             _check_examples(space, self.options.dtypes)
             if modified := needs_narrowing(module, self.options.dtypes, weights):
+                check_constants(Scope(module, fakes), self.options.dtypes, weights)
                 if torch.float16 in self.options.dtypes.values():
                     rescale_norms(module)
                 narrow(Scope(module, fakes), self.options.dtypes, weights)

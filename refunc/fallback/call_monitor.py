@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from refunc import _torch
 from refunc.ir.nested import leaves, mapped
 from refunc.tracing import functions
+from refunc.tracing.custom_gradients import running_functions
 
 _REAL = (torch.Tensor, torch.nn.Parameter)
 
@@ -23,6 +24,7 @@ class CallMonitor(TorchFunctionMode):
         self.stand_ins: dict[int, torch.Tensor] = {}  # For real tensors, by their ids.
         self.transformed = False  # Whether a call ran under vmap, grad or the like.
         self.hooked = False  # Whether a tensor got a hook for its gradient.
+        self.custom_function: str | None = None  # An `autograd.Function` that a gradient can pass.
         self.errors: list[Exception] = []  # Those that eager would not have raised.
         self._stops_at_backward = stops_at_backward
         self._backups: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -54,12 +56,22 @@ class CallMonitor(TorchFunctionMode):
     def _run(self, function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         self.transformed |= _torch.is_transforming()
         self.hooked |= function is torch.Tensor.register_hook
+        if self.custom_function is None and _torch.is_in_custom_function():
+            self._note_custom_function()
         if self._stops_at_backward and functions.is_last_backward(function, kwargs):
             raise functions.HasBackward
         functions.check_call(function, args, kwargs)
         if function == _torch.GET_DATA:  # The tracers lose track of its result.
             function = torch.Tensor.detach
         return None if function == _torch.SET_DATA else function(*args, **kwargs)
+
+    def _note_custom_function(self) -> None:
+        """One that returns an argument shows only once it has returned, and then any tensor may be among its inputs."""
+        running = running_functions() or [(torch.autograd.Function, list(self.read.values()))]
+        for cls, variables in running:
+            is_tracked = any(tensor.requires_grad for tensor in leaves(variables, torch.Tensor))
+            if is_tracked and not _torch.has_its_forwards_gradient(cls):
+                self.custom_function = cls.__name__
 
     def _back_up(self, tensors: Iterable[torch.Tensor]) -> None:
         """A tracer really performs some writes to a tensor that is neither a parameter nor a buffer."""

@@ -20,10 +20,11 @@ from refunc.fallback.dropout_fix import with_true_dropout_strides
 from refunc.fallback.module_state import StateChanges
 from refunc.ir.modules import state_of
 from refunc.tracing import assignments, state_names
+from refunc.tracing.custom_gradients import mark_results
 
 
 class TorchExport:
-    """`options` are those of `torch.export.export`."""
+    """`options` are those of `torch.export.export`. `custom_gradient` names one that another trace has found."""
 
     def __init__(
         self,
@@ -33,11 +34,12 @@ class TorchExport:
         kwargs: Mapping[str, object],
         *,
         shares_state: bool,
+        custom_gradient: str | None,
         **options: Any,
     ) -> None:
         self._mod, self._method, self._examples, self._options = mod, method, (tuple(args), dict(kwargs)), options
         self._changes = StateChanges(mod, stops_at_backward=True, shares_state=shares_state)
-        self._root = mod
+        self._root, self._custom_gradient = mod, custom_gradient
         if method != "forward":
             self._root = torch.nn.Module()
             _torch.share_state(self._root, mod)
@@ -75,7 +77,15 @@ class TorchExport:
             text = f"{type(error).__name__}: {error}" if _torch.is_about_dynamic_shapes(error) else brief(error)
             raise InputError(f"torch.export could not trace the module ({text})") from error
         program.example_inputs = self._examples
+        if source := self._lost_gradient():
+            mark_results(program, source)
         return program
+
+    def _lost_gradient(self) -> str | None:
+        monitor = self._changes.monitor
+        if monitor.custom_function and torch.is_grad_enabled():
+            return f"the backward of {monitor.custom_function}"
+        return "a hook on a gradient" if monitor.hooked else self._custom_gradient
 
     @contextlib.contextmanager
     def _following(self, promoted: Mapping[str, torch.Tensor]) -> Iterator[None]:

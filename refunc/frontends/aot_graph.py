@@ -96,8 +96,9 @@ class AotGraph:
         with callers_setting():
             mode = Mode(grad=self.request.pre_dispatch and torch.is_grad_enabled())
             arguments = [self._with_symbols(example) for example in self.examples[len(self.names) :]]
-            with _torch.conditions_of_trace(self.fakes.shape_env) as conditions:
-                module = self._traced(arguments, table)
+            branches = list[_torch.Branch]()
+            with _torch.conditions_of_trace(self.fakes.shape_env, branches.append) as conditions:
+                module = self._traced(arguments, table, branches)
                 with _torch.isolated():
                     written = self._remove_writes(Scope(module, self.fakes, mode), table)
             with _torch.isolated():
@@ -125,7 +126,7 @@ class AotGraph:
         with _torch.isolated():
             return mode.from_tensor(example, static_shapes=False)
 
-    def _traced(self, arguments: list[object], table: Table | None) -> GraphModule:
+    def _traced(self, arguments: list[object], table: Table | None, branches: list[_torch.Branch]) -> GraphModule:
         """The model's ops, writes and all. No code is generated."""
         request, state = self.request, self._untied()
         level = Level.PRE_DISPATCH if request.pre_dispatch else Level.INFERENCE if request.loss is None else Level.JOINT
@@ -135,9 +136,9 @@ class AotGraph:
         try:
             _torch.swap_in(self.mod, {name: own for name, (own, _) in tied.items()})
             call = functools.partial(self._run, state)
-            trace = trace_for_all_calls(
-                Tracer(self.mod, call, examples, self.fakes, Setting(level, around=early.applied))
-            )
+            tracer = Tracer(self.mod, call, examples, self.fakes, Setting(level, around=early.applied))
+            tracer.branches = branches
+            trace = trace_for_all_calls(tracer)
         finally:
             _torch.swap_in(self.mod, {name: given for name, (_, given) in tied.items()})
         with _torch.isolated():

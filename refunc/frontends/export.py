@@ -17,18 +17,21 @@ from refunc.decompose.policy import Policy
 from refunc.decompose.table import Table, read_table
 from refunc.driver import written_state
 from refunc.driver.exported_program import private_copy
+from refunc.driver.input_overlap import user_inputs
 from refunc.driver.run import run_stage
 from refunc.errors import FakeRunError, InputError, RefuncError, Unsupported, UnsupportedWriteError, check_torch_version
 from refunc.fallback import gate
 from refunc.fallback.export import TorchExport
 from refunc.ir.modules import recompile_all
+from refunc.ir.sizes import SYMBOLIC
 from refunc.ops.selection import Selection, read_selection
 from refunc.tracing import kept_composites, tables
+from refunc.tracing.custom_gradients import source_in
 from refunc.tracing.early_decompositions import EarlyDecompositions
 from refunc.tracing.errors import explained
 from refunc.tracing.export import Call, Traced, traced
-from refunc.tracing.functions import HasBackward
-from refunc.tracing.trace import Level, Setting
+from refunc.tracing.functions import Differentiates, HasBackward
+from refunc.tracing.trace import Level, Setting, allocation
 
 
 @public
@@ -128,9 +131,12 @@ class _Method:
     def program(self, result: Traced | Exception) -> ExportedProgram:
         if isinstance(result, Exception):
             gate.allow(str(result), None)
-            with contextlib.suppress(HasBackward):
+            try:
                 return self._by_torch(strict=False)
-            result = self._trace_step(set())
+            except HasBackward:
+                result = self._trace_step(set())
+            except RefuncError as refusal:
+                result = self._as_step_or_raise(result, refusal)
         policy, program = self._policy, result.program
         if result.attempt.tracer.setting.level is Level.JOINT:
             kept_composites.restore(program.graph_module)
@@ -138,6 +144,15 @@ class _Method:
         program = self._finished(self._functional(program, policy, trusted=True))
         result.attempt.inputs.verify_additional(program)
         return program
+
+    def _as_step_or_raise(self, reason: Exception, refusal: RefuncError) -> Traced:
+        """A step may take its gradients from torch.func, on which torch's tracer fails before it meets the update."""
+        if isinstance(reason, Differentiates):
+            with contextlib.suppress(RefuncError):
+                step = self._trace_step(set())
+                if not step.trace.written.isdisjoint(map(allocation, self._mod.parameters())):
+                    return step
+        raise refusal
 
     def strict_program(self) -> ExportedProgram:
         """Dynamo drops what the model does to itself, so another trace has to show that."""
@@ -150,9 +165,10 @@ class _Method:
                 "Write into it with copy_, or export with strict=False."
             )
         gate.allow("strict=True asks for Dynamo", None)
-        return self._by_torch(strict=True)
+        source = source_in(result.program.graph_module) if isinstance(result, Traced) else None
+        return self._by_torch(strict=True, custom_gradient=source)
 
-    def _by_torch(self, *, strict: bool) -> ExportedProgram:
+    def _by_torch(self, *, strict: bool, custom_gradient: str | None = None) -> ExportedProgram:
         call, setting = self._call, self._setting
         exporter = TorchExport(
             self._mod,
@@ -160,6 +176,7 @@ class _Method:
             call.args,
             call.kwargs,
             shares_state=setting.shares_state,
+            custom_gradient=custom_gradient,
             dynamic_shapes=call.dynamic_shapes,
             strict=strict,
             preserve_module_call_signature=setting.preserved,
@@ -179,16 +196,19 @@ class _Method:
             store = program.state_dict if name in program.state_dict else program.constants
             store[name] = private_copy(store[name])
         written_state.declare_for_runtime(program)
-        _torch.add_guard_code(program, _input_checks(pytree.tree_leaves((self._call.args, self._call.kwargs))))
+        _torch.add_guard_code(program, _input_checks(program, pytree.tree_leaves((self._call.args, self._call.kwargs))))
         return program
 
 
-def _input_checks(examples: Sequence[object]) -> list[str]:
-    """torch checks the sizes and the numbers. Python code can branch on these too."""
+def _input_checks(program: ExportedProgram, examples: Sequence[object]) -> list[str]:
+    """torch checks only the sizes that the example has, and takes 1, 1.0 and True for the same number."""
     checks = []
-    for index, example in enumerate(examples):
+    for index, (slot, example) in enumerate(zip(user_inputs(program, program.graph_module), examples)):
+        argument = _torch.guarded_argument(index)
         if example is None:
-            checks.append(f"{_torch.guarded_argument(index)} is None")
+            checks.append(f"{argument} is None")
         elif isinstance(example, torch.Tensor):
-            checks.append(f"{_torch.guarded_argument(index)}.dtype == {example.dtype}")
+            checks += f"{argument}.dtype == {example.dtype}", f"{argument}.dim() == {example.dim()}"
+        elif type(example) in (bool, int, float) and not isinstance(slot.meta.get("val"), SYMBOLIC):
+            checks.append(f"str({argument}) == '{example}'")
     return checks

@@ -24,7 +24,7 @@ INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8)
 _HUGE = 1e9  # Models write minus this, or less, where they mean minus infinity.
 _CLAMPS = packets("clamp clamp_min clamp_max clip hardtanh")
 COMPARISONS = packets("eq ne lt le gt ge")
-_FILLS = packets("masked_fill where full full_like new_full fill scalar_tensor constant_pad_nd index_fill scatter")
+FILLS = packets("masked_fill where full full_like new_full fill scalar_tensor constant_pad_nd index_fill scatter")
 LEFT_SHIFTS = packets("__lshift__ bitwise_left_shift")
 _FACTORS = packets("mul div true_divide")  # Kernels read such a number in float32 at least.
 _SUMS = packets("add sub rsub")
@@ -59,21 +59,28 @@ def fitted_number(op: OpOverload, number: float, wide: torch.dtype, narrow: torc
 
 def _is_sentinel(packet: object, number: float, is_extreme: bool, narrow: torch.dtype) -> bool:
     if not narrow.is_floating_point:
-        return is_extreme and packet in _FILLS | COMPARISONS
-    return is_extreme or packet in COMPARISONS or (packet in _FILLS | _SUMS and abs(number) >= _HUGE)
+        return is_extreme and packet in FILLS | COMPARISONS
+    return is_extreme or packet in COMPARISONS or (packet in FILLS | _SUMS and abs(number) >= _HUGE)
 
 
 def fitted_tensor(tensor: Tensor, narrow: torch.dtype, *, saturate: bool = True) -> Tensor:
     """A copy in the narrower dtype. Without `saturate` an integer sentinel does not fit, as in an input's cast."""
     values, bounds, wide = tensor.detach(), limits(narrow), limits(tensor.dtype)
-    if not _has_numbers(values) or all(bounds.min <= end.item() <= bounds.max for end in values.aminmax()):
+    if not len(outside := misfits(values, narrow)):
         return values.to(narrow)
-    outside = ((values < bounds.min) | (values > bounds.max)) & values.isfinite()
-    sentinels = (values == wide.min) | (values == wide.max)
-    sentinels = sentinels | (values <= -_HUGE) if narrow.is_floating_point else sentinels & saturate
-    if len(misfits := values[outside & ~sentinels]):
-        raise does_not_fit(f"Its element {misfits[0].item()}", narrow)
-    return values.where(~outside, values.clamp(bounds.min, bounds.max)).to(narrow)
+    sentinels = (outside == wide.min) | (outside == wide.max)
+    sentinels = sentinels | (outside <= -_HUGE) if narrow.is_floating_point else sentinels & saturate
+    if len(others := outside[~sentinels]):
+        raise does_not_fit(f"Its element {others[0].item()}", narrow)
+    return values.clamp(bounds.min, bounds.max).where(values.isfinite(), values).to(narrow)
+
+
+def misfits(values: Tensor, narrow: torch.dtype) -> Tensor:
+    """The finite elements that are out of the dtype's range."""
+    bounds = limits(narrow)
+    if not _has_numbers(values) or all(bounds.min <= end.item() <= bounds.max for end in values.aminmax()):
+        return torch.empty(0)
+    return values[((values < bounds.min) | (values > bounds.max)) & values.isfinite()]
 
 
 def _has_numbers(tensor: Tensor) -> bool:

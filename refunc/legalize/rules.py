@@ -27,6 +27,8 @@ _SAFE_IN_HALF = packets(
     "_to_copy mm bmm mv cat full full_like zeros_like ones_like new_zeros new_ones new_full scalar_tensor empty "
     "new_empty lift_fresh_copy"
 )
+# A step of torch's decomposition overflows long before the result does.
+_OVERFLOW_IN_HALF = packets("hardswish sinc soft_margin_loss softplus")
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,8 @@ def _in_half(rule: Rule, half: torch.dtype) -> Rule:
         is_half = any(tensor.dtype is half for tensor in leaves((args, kwargs), torch.Tensor))
         return narrowed(*args, **kwargs) if is_half else NotImplemented
 
-    return dataclasses.replace(rule, function=function, in_half=True)
+    lossy = rule.lossy or rule.op.overloadpacket in _OVERFLOW_IN_HALF
+    return dataclasses.replace(rule, function=function, in_half=True, lossy=lossy)
 
 
 def _is_safe_in_half(ops: list[OpOverload]) -> bool:

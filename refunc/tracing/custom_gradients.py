@@ -15,8 +15,12 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import TensorArgument
+from torch.fx import GraphModule, Node
 
 from refunc.errors import RefuncError
+from refunc.ops import subgraphs
 
 _LIBRARY = torch.library.Library("refunc", "FRAGMENT")
 _LIBRARY.define("custom_gradient(Tensor(a) self, Tensor[] inputs, str source) -> Tensor(a)")
@@ -48,6 +52,27 @@ def _kernel(tensor: Tensor, inputs: list[Tensor], source: str) -> Tensor:
 
 _LIBRARY.impl("custom_gradient", _kernel, "CompositeImplicitAutograd")
 CUSTOM_GRADIENT = torch.ops.refunc.custom_gradient.default
+
+
+def source_in(module: GraphModule) -> str | None:
+    """What the first mark stands for."""
+    graphs = (part.graph for part in subgraphs.all_modules(module))
+    marks = (node for graph in graphs for node in graph.find_nodes(op="call_function", target=CUSTOM_GRADIENT))
+    return next((str(mark.args[2]) for mark in marks), None)
+
+
+def mark_results(program: ExportedProgram, source: str) -> None:
+    """For a graph of torch's, which no longer shows where the gradient was."""
+    graph, results = program.graph, subgraphs.results_of(program.graph_module)
+    for index, (spec, result) in enumerate(zip(program.graph_signature.output_specs, results)):
+        if not isinstance(result, Node) or result.op == "placeholder":
+            continue
+        if isinstance(value := result.meta["val"], Tensor) and (value.is_floating_point() or value.is_complex()):
+            with graph.inserting_before(graph.output_node()):
+                results[index] = mark = graph.call_function(CUSTOM_GRADIENT, (result, [], source))
+            mark.meta.update((key, item) for key, item in result.meta.items() if key != "unbacked_bindings")
+            spec.arg = TensorArgument(mark.name)
+    graph.output_node().args = (tuple(results),)
 
 
 def running_functions() -> list[tuple[type, list[object]]]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -75,7 +74,7 @@ class Attempt:
 
     def __init__(self, mod: torch.nn.Module, call: Call, setting: Setting, variables: set[int]) -> None:
         self._setting, self._is_plain = setting, setting.disguises
-        self._asks_for_zero = self._needs_builtins = False
+        self._needs_builtins = False
         function = getattr(mod, setting.method)
         with _torch.isolated(), _failures_noted():
             self.inputs = _torch.ExportInputs(function, tuple(call.args), dict(call.kwargs), *call[2:])
@@ -105,17 +104,14 @@ class Attempt:
                 raise Unsupported("`max` or `min` has branched on a size.")
             with _torch.isolated(), _failures_noted():
                 program = program_of(trace, self.tracer, self.inputs)
-        if self._asks_for_zero:
-            conditions += (
-                sympy.Ge(size, sympy.Integer(1), evaluate=False) for size in _torch.example_values(shape_env)
-            )
         _torch.add_input_guards(program, shape_env, conditions)
         return Traced(program, trace, self)
 
-    def _note_branch(self, condition: sympy.Basic, code: types.CodeType) -> None:
-        """A size is a positive symbol, so that a comparison with 0 has its answer before anyone can see it."""
-        self._asks_for_zero |= condition is sympy.true
-        self._needs_builtins |= condition is not sympy.true and not _BRANCHING_BUILTINS.isdisjoint(code.co_names)
+    def _note_branch(self, branch: _torch.Branch) -> None:
+        self._needs_builtins |= branch.holds is not sympy.true and not _BRANCHING_BUILTINS.isdisjoint(
+            branch.code.co_names
+        )
+        self.tracer.branches.append(branch)
 
     def check_beside(self, other: Traced) -> None:
         with callers_setting(), self.setting(), _failures_noted():

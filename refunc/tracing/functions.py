@@ -40,6 +40,10 @@ _ONE_BY_ONE: dict[Function, Function] = {
 }
 
 
+class Differentiates(Unsupported):
+    """Only torch's tracer keeps such a model differentiable. It may also be a training step."""
+
+
 class HasBackward(BaseException):
     """The model computes gradients, which a trace above autograd cannot. No handler of the model's catches it."""
 
@@ -102,6 +106,7 @@ class FunctionMode(TorchFunctionMode):
             **dict.fromkeys((Tensor.__repr__, Tensor.__format__), self._text),
             **dict.fromkeys(_BACKWARD if self._above else (), self._backward),
             **dict.fromkeys(_ONE_BY_ONE if recorder.has_backward and as_export else (), self._one_by_one),
+            **dict.fromkeys(_torch.VIEW_AND_VERSION if self._above else (), self._bookkeeping),
             _torch.SET_DATA: self._set_data,
             Tensor.zero_: self._zero,
             torch.tensor: self._tensor,
@@ -152,7 +157,7 @@ class FunctionMode(TorchFunctionMode):
         if above is None:
             return recorder.as_held(_below_autograd(function, args, kwargs))
         if _torch.is_transforming() and _torch.is_differentiating():
-            raise Unsupported("It differentiates with torch.func or in forward mode.")
+            raise Differentiates("It differentiates with torch.func or in forward mode.")
         if above.is_under_autocast() and leaves((*args, kwargs), (Tensor, torch.dtype, torch.device)):
             with above.autocast_as_region():
                 return recorder.as_held(function(*args, **kwargs))
@@ -210,7 +215,16 @@ class FunctionMode(TorchFunctionMode):
         return result
 
     def _text(self, function: Function, args: Args, kwargs: Kwargs) -> object:
-        return f"tensor(..., size={tuple(args[0].shape)})"
+        real = None if _torch.is_transformed(args[0]) else self._recorder.real(args[0])
+        if real is None:
+            return f"tensor(..., size={tuple(args[0].shape)})"
+        with _torch.isolated():
+            return function(real, *args[1:], **kwargs)
+
+    def _bookkeeping(self, function: Function, args: Args, kwargs: Kwargs) -> object:
+        if id(args[0]) in self._recorder.values:
+            raise Unsupported("It looks at a tensor's base or version, which only autograd keeps.")
+        return function(*args, **kwargs)
 
     def _backward(self, function: Function, args: Args, kwargs: Kwargs) -> object:
         if not is_last_backward(function, kwargs):

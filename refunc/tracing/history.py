@@ -77,7 +77,7 @@ class History:
     def compute(self, moment: Moment, inputs: Callable[[Value], torch.Tensor | None]) -> torch.Tensor | None:
         """The real value, from real `inputs` that stay as they are. None if these do not settle it."""
         needed = self.calls_behind(moment, lambda value: inputs(value) is not None)
-        if needed is None or not all(map(_is_static, needed)):
+        if needed is None or not all(map(is_static, needed)):
             return None
         real: dict[Value, Any] = {}
         with _torch.isolated():
@@ -105,6 +105,6 @@ def blank(layout: Layout) -> torch.Tensor:
     return torch.empty_strided(layout.size, layout.stride, dtype=layout.dtype, device=layout.device)
 
 
-def _is_static(value: Value) -> bool:
+def is_static(value: Value) -> bool:
     infos = leaves([value.info, *(operand.info for operand in value.inputs)], (Layout, torch.nn.Module, *SYMBOLIC))
     return all(isinstance(info, Layout) and info.static for info in infos)

@@ -4,6 +4,7 @@ The second call is traced on what the first has left, and the two traces are com
 
 - A Python value that changes again is replaced by one that must not be read.
 - A tensor that the first call has left is the constant that it was, or else unknown.
+- A dynamic size of the first call is a constant only if the second call checks the sizes, as for a table that grows.
 - If the results rest on an unknown tensor, it is state, as an optimizer's is. The second trace then serves all calls,
   provided that on some first value of that state it computes what the first trace does.
 """
@@ -16,14 +17,15 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 import torch
 
 from refunc import _torch
+from refunc.driver.holders import BUILTIN_METHODS
 from refunc.driver.snapshot import Snapshot
 from refunc.errors import FakeRunError, RefuncError, Unsupported
 from refunc.ir.layout import key_of
-from refunc.ir.sizes import same_shape
+from refunc.ir.sizes import SYMBOLIC, same_shape
 from refunc.ir.value import Value
 from refunc.tracing import state_names
 from refunc.tracing.errors import state_refusal
-from refunc.tracing.history import Moment, blank
+from refunc.tracing.history import Moment, blank, is_static
 from refunc.tracing.terms import Numbering, Terms
 from refunc.tracing.trace import Trace, allocation
 from refunc.tracing.tracer import Tracer
@@ -64,6 +66,7 @@ def _first_call(tracer: Tracer, start: Snapshot) -> Trace:
 
 
 def _is_iterator(value: object) -> bool:
+    value = value.__self__ if isinstance(value, BUILTIN_METHODS) else value
     return isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools")
 
 
@@ -112,10 +115,22 @@ class _SecondCall:
         self._state: dict[Value, tuple[int, str]] = {}  # By what the first call made: its first value, and its name.
         self._terms = terms = Terms()
         self._one = _Call(terms, first, {value: terms.zeros(value.layout) for value in first.discarded})
+        self._lasting = set(tracer.roots)  # What only a later call meets is its own, as an optimizer that it makes.
         self._second = self._run(tracer)
-        while changing := {place for path in self._second.changes for place in self._places(path)} - {*self._changing}:
+        while changing := {place for path in self._unreliable() for place in self._places(path)} - {*self._changing}:
             self._changing += changing
             self._second = self._run(tracer)
+
+    @property
+    def _checks_sizes(self) -> bool:
+        return self._second.branches != self._first.branches
+
+    def _unreliable(self) -> Iterator[str]:
+        """The paths of the values that not every later call finds as the first one has left them."""
+        passing = self._tracer.roots.keys() - self._lasting
+        yield from (path for path in self._second.changes if path.partition(".")[0] not in passing)
+        if self._tracer.fakes.has_symbols and not self._checks_sizes:
+            yield from (path for path, value in self._between.values.items() if isinstance(value, SYMBOLIC))
 
     def _refusal(self, read: Sequence[str] = ()) -> RefuncError:
         """It names the changes within the values that were read, if that is known."""
@@ -158,10 +173,14 @@ class _SecondCall:
         def is_constant(value: Value) -> bool:
             return allocation(first.inputs[value]) not in written if value in first.inputs else not value.is_tensor
 
+        def is_reliable(made: Value) -> bool:
+            calls = first.history.calls_behind(first.history.now(made), is_constant)
+            return calls is not None and (self._checks_sizes or all(map(is_static, calls)))
+
         return {
             value: self._one.numbering.read(made)
             for value, made in self._leftovers_in(trace).items()
-            if value not in trace.history.writes and first.history.calls_behind(first.history.now(made), is_constant)
+            if value not in trace.history.writes and is_reliable(made)
         }
 
     def _unknowns_in(self, trace: Trace, constants: Mapping[Value, int]) -> dict[Value, int]:

@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from refunc import _torch
-from refunc._torch import pytree
+from refunc._torch import Branch, pytree
 from refunc.ir.commit import commit, needed_calls
 from refunc.ir.value import Argument, Value
 from refunc.tracing import module_calls
@@ -51,6 +51,7 @@ class Trace:
     assigned: list[str]  # The paths of those.
     replaced: dict[int, torch.Tensor]  # By the id of each assigned tensor, the old one.
     discarded: list[Value]  # The gradients that it has read, and then set to None.
+    branches: list[Branch]  # On dynamic sizes.
     leftovers: Made = field(default_factory=dict)  # The fake tensors that outlive it.
     new_state: dict[int, str] = field(default_factory=dict)  # Names for the inputs that a first call would make.
 

@@ -14,7 +14,7 @@ import torch
 from torch.optim import Optimizer
 
 from refunc import _torch
-from refunc._torch import pytree
+from refunc._torch import Branch, pytree
 from refunc.driver.snapshot import Snapshot
 from refunc.driver.workspace import working
 from refunc.errors import InputError, UnsupportedWriteError
@@ -62,7 +62,8 @@ class Tracer:
         self.optimizers: list[Optimizer] = []  # Those that have stepped.
         tensors = leaves([self._examples, self.state], torch.Tensor)
         self._devices = sorted({tensor.device.type for tensor in tensors} - {"meta"} or {"cpu"})
-        self._roots = _global_generators()
+        self.roots = _global_generators()  # What the model uses and does not hold, by path.
+        self.branches: list[Branch] = []  # The caller adds each one on a dynamic size.
         self._snapshots: list[Snapshot] = []
         self._leaks = Leaks()
 
@@ -70,7 +71,7 @@ class Tracer:
         """Within `undone`, it also takes in what the model turns out to use and not to hold."""
         with _torch.unobserved():
             self._snapshots.append(snapshot := Snapshot(self.mod, everything=True))
-            for path, root in self._roots.items():
+            for path, root in self.roots.items():
                 snapshot.add(path, root)
         return snapshot
 
@@ -79,7 +80,7 @@ class Tracer:
             _torch.is_fake_inside(stranger) or _torch.is_transformed(stranger)
         )
         if not is_traced and stranger not in self._snapshots[-1]:
-            self._roots[path := f"({type(stranger).__name__} {len(self._roots)})"] = stranger
+            self.roots[path := f"({type(stranger).__name__} {len(self.roots)})"] = stranger
             with _torch.unobserved():
                 for snapshot in self._snapshots:
                     snapshot.add(path, stranger)
@@ -112,6 +113,7 @@ class Tracer:
         setting, fakes, has_backward = self.setting, self.fakes, self.setting.level is Level.JOINT
         provenance = Provenance(self.mod, setting.method, "L__self__" * setting.as_export, inspect.currentframe())
         is_above = setting.level is Level.PRE_DISPATCH
+        self.branches.clear()
         kind: Any = functools.partial(PreDispatchRecorder, self._devices) if is_above else ModelRecorder
         with randomness.monitored(torch.default_generator) as generator:
             random_ops = randomness.RandomOps(generator, has_backward=has_backward)
@@ -172,6 +174,7 @@ class Tracer:
             assigned=list(changes.written),
             replaced={id(new): facts.first(old[path]) for path, new in changes.written.items()},
             discarded=discarded,
+            branches=list(self.branches),
         ), after
 
     @contextlib.contextmanager

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NoReturn
 
+from refunc.driver.holders import BUILTIN_METHODS
+
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _UPDATES = ("append", "appendleft", "extend", "add", "update", "__setitem__")
 _READS = (
@@ -21,7 +23,6 @@ _READS = (
     "len",
     "iter",
     "contains",
-    "call",
 )
 
 
@@ -35,6 +36,7 @@ class Unread:
     def __init__(self, value: object) -> None:
         self.was_read = self.was_used = False
         self._class = type(value) if isinstance(value, int | float) else Unread
+        self._only_updates = isinstance(value, BUILTIN_METHODS) and value.__name__ in (*_UPDATES, "__next__")
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -48,6 +50,9 @@ class Unread:
     def _read(self, *_: object) -> NoReturn:
         self.was_read = True
         raise StateWasRead
+
+    def __call__(self, *_: object, **__: object) -> Unread:
+        return self._itself() if self._only_updates else self._read()
 
     def __format__(self, spec: str) -> str:
         return "?"

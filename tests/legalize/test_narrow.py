@@ -174,6 +174,15 @@ def test_a_decomposition_that_widens_is_taken_in_half(layer):
     torch.testing.assert_close(narrowed(program, TO_HALF, selects).module()(x), layer(x), rtol=1e-2, atol=1e-2)
 
 
+@pytest.mark.parametrize(
+    "layer", [nn.Softplus(), nn.Softplus(0.3), nn.Hardswish(), nn.Mish(), nn.SiLU(), nn.LogSigmoid()]
+)
+def test_an_activation_is_right_for_every_half(layer):
+    x = torch.arange(-(2**15), 2**15).short().view(torch.half).float()
+    result = narrowed(torch.export.export(layer, (x,)), TO_HALF)
+    torch.testing.assert_close(result.module()(x), layer(x), rtol=1e-2, atol=1e-3, equal_nan=True)
+
+
 def test_the_callers_decomposition_is_narrowed_too():
     table = {aten.silu.default: lambda x: (x.float() * torch.sigmoid(x.float())).to(x.dtype)}
     result = Legalize([aten.mul, aten.sigmoid], table, narrow=TO_HALF)(exported(F.silu, torch.randn(3))).graph_module
@@ -187,7 +196,15 @@ def test_the_callers_decomposition_is_narrowed_too():
         (lambda self, x: x << 32 >> 32, TO_32_BITS, "4294967296 does not fit"),
         (lambda self, x: x & LARGEST, TO_32_BITS, "does not fit torch.int32"),
         (lambda self, x: x + torch.tensor([1, 2**40, 3]), TO_32_BITS, "1099511627776"),
-        (lambda self, x: x + torch.arange(3) * 2**30, TO_32_BITS, "2147483648, does not fit"),
+        (lambda self, x: x + torch.arange(3) * 2**30, TO_32_BITS, "2147483648 does not fit"),
+        (lambda self, x: x + (torch.arange(2**17) * 2**15)[:3], TO_32_BITS, "4294934528, does not fit"),
+        (lambda self, x: x + torch.full((3,), 2000).cumprod(0) % 7, TO_32_BITS, "8000000000 does not fit"),
+        (lambda self, x: x + torch.cat([torch.full((3,), 2**30)] * 2).sum() // 8, TO_32_BITS, "6442450944"),
+        (lambda self, x: x + (self.large * 1e4).long() % 7, TO_32_BITS, "-10000000000 does not fit"),
+        (lambda self, x: x.where(x > 1, LARGEST)[None], TO_32_BITS, "reaches an output"),
+        (lambda self, x: torch.tensor([1, LARGEST])[x % 2], TO_32_BITS, "reaches an output"),
+        (lambda self, x: x.where(x > 1, LARGEST) // 2**30, TO_32_BITS, "computes with it"),
+        (lambda self, x: x.float().masked_fill(x > 1, -1e9), TO_HALF, "reaches an output"),
         (lambda self, x: x + self.large, TO_HALF, "`large`"),
         (lambda self, x: x.view(torch.int32), TO_32_BITS, "reads the bits"),
         (lambda self, x: x.nonzero(), TO_32_BITS, "aten.nonzero.default needs torch.int64"),

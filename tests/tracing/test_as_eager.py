@@ -40,6 +40,9 @@ QUESTIONS = {
     "requires_grad": lambda self, x: sum(2**i * t.requires_grad for i, t in enumerate(results_of_each_kind(self, x))),
     "is_leaf": lambda self, x: (x * 2).is_leaf + 2 * (x * self.gain).is_leaf,
     "grad_fn": lambda self, x: (x * 2).grad_fn is None and (x * self.gain).grad_fn is not None,
+    "base": lambda self, x: (y := x * 2)[0]._base is y,
+    "version": lambda self, x: (x * 2).add_(1)._version,
+    "text of a constant": lambda self, x: float(f"{torch.tensor(2.26):.1f}") + len(str(torch.ones(2))),
     "seed": lambda self, x: torch.initial_seed(),
 }
 
@@ -212,6 +215,34 @@ def test_a_custom_gradient_is_never_silently_lost(name):
     for lowered in (program.run_decompositions(), refunc.run_decompositions(program, for_runtime=True)):
         torch.testing.assert_close(lowered.module()(x), model(x))
         assert "custom_gradient" not in ops(lowered)
+
+
+def noisy(self, x):
+    return self.custom(self.layer(x)) * randn((), generator=self.source) + self.layer.bias[0]
+
+
+def with_backward_hook():
+    layer = nn.Linear(3, 3)
+    layer.register_full_backward_hook(lambda _, gradients, __: (-gradients[0],))
+    return layer
+
+
+@pytest.mark.parametrize("custom", [*CUSTOM.values(), with_backward_hook()], ids=[*CUSTOM, "a module's hook"])
+def test_a_custom_gradient_is_not_lost_where_torch_traces(custom):
+    model = module(noisy, layer=nn.Linear(3, 3), custom=custom, source=torch.Generator().manual_seed(3))
+    torch.testing.assert_close(result := refunc.export(model, (x := randn(2, 3),)).module()(x), model(x))
+    with pytest.raises(refunc.RefuncError, match="cannot be differentiated"):
+        result.sum().backward()
+
+
+def test_a_custom_gradient_is_not_lost_in_a_strict_export():
+    model, x = (
+        module(lambda self, x: (y := Round.apply(self.layer(x)) + self.layer.bias, y, 3), layer=nn.Linear(3, 3)),
+        randn(2, 3),
+    )
+    torch.testing.assert_close(results := reloaded(refunc.export(model, (x,), strict=True)).module()(x), model(x))
+    with pytest.raises(refunc.RefuncError, match="the backward of Round"):
+        results[0].sum().backward()
 
 
 def test_a_function_that_no_gradient_passes_leaves_no_mark():

@@ -216,6 +216,7 @@ def test_dynamic_shapes_has_torchs_errors_and_leaves_the_example_alone(caplog):
 
 LATER = {
     "another dtype": (lambda self, x, y: x / 255 if x.dtype == torch.uint8 else x * 1, (randn(3, 2).byte(), None)),
+    "another rank": (lambda self, x, y: x * x.dim(), (randn(3, 2, 1), None)),
     "a tensor for None": (lambda self, x, y: x * 2 if y is None else x * y, (randn(3, 2), randn(2))),
     "one row": (lambda self, x, y: x - x.mean(0) if x.size(0) > 1 else x * 1, (randn(1, 2), None)),
     "no row": (lambda self, x, y: x.sum(0) if x.size(0) == 0 else x.amax(0), (randn(0, 2), None)),
@@ -231,6 +232,28 @@ def test_a_call_that_takes_another_branch_fails_an_input_check(name):
         torch.testing.assert_close(form.module()(x := randn(5, 2), None), model(x, None))
         with pytest.raises(AssertionError, match="Guard failed"):
             form.module()(*later)
+
+
+@pytest.mark.parametrize(("example", "later"), [(1, 1.0), (1.0, 1), (True, 1), (0.0, -0.0)])
+def test_an_equal_number_of_another_kind_fails_an_input_check(example, later):
+    model, x = module(lambda self, x, factor: x * factor), torch.tensor([True, False])
+    program = refunc.export(model, (x, example))
+    for run in (
+        program.module(),
+        reloaded(program).module(),
+        torch.export.export(program.module(), (x, example)).module(),
+    ):
+        torch.testing.assert_close(run(x, example), model(x, example))
+    with pytest.raises(AssertionError, match="Guard failed"):
+        program.module()(x, later)
+
+
+def test_a_branch_at_size_zero_is_checked_by_aot_export_module():
+    model = module(lambda self, x: (x.mean(0) if x.size(0) else x.sum(0),))
+    graph, _ = refunc.aot_export_module(model, (randn(3, 2),), dynamic_shapes=True)
+    torch.testing.assert_close(graph(x := randn(1, 2)), model(x))
+    with pytest.raises(RuntimeError, match="traced for"):
+        graph(randn(0, 2))
 
 
 def test_sizes_that_take_no_branch_are_served():

@@ -1,9 +1,12 @@
 """Python state is right or refused, and the model is left as it was either way. Eager is the oracle."""
 
+import argparse
+import array
 import collections
 import functools
 import itertools
 import random
+import threading
 import types
 
 import numpy as np
@@ -49,6 +52,9 @@ def make():
         table=torch.arange(3),
         gain=torch.nn.Parameter(torch.full((3,), 2.0)),
     )
+    model.options, model.local, model.mapping = argparse.Namespace(step=0), threading.local(), collections.UserDict(n=0)
+    model.bytes, model.floats = bytearray(1), array.array("f", [0])
+    model.tick, model.pop, model.note = itertools.count().__next__, [*range(30)].pop, [].append
     type(model).shared, type(model).total = 0, torch.zeros(3)
     return model
 
@@ -84,6 +90,7 @@ HARMLESS = [
     "y = x + ramp(3)",
     "self.count = 4; y = x * self.count; self.count += 1",
     "random.seed(3); y = x * random.random()",
+    "self.options.step += 1; self.bytes[0] += 1; self.tick(); self.note(x)",
     "self.eval(); y = torch.nn.functional.dropout(x, 0.5, self.training)",
 ]
 # A first call makes this state, and the program starts it ahead.
@@ -114,6 +121,13 @@ REFUSED = {
     "self.phase += 1; y = x + torch.tensor(self.phase)": "`phase",
     "y = x + torch.from_numpy(self.phase).add_(1)": "`phase`",
     "y = x * (next(self.ticks) > 9)": "`ticks`",
+    "y = x * (self.tick() > 9)": "`tick`",
+    "y = x * (self.pop() > 27)": "`pop",
+    "self.options.step += 1; y = x * (self.options.step > 9)": "`options.step`",
+    "self.local.n = getattr(self.local, 'n', 0) + 1; y = x * (self.local.n > 9)": "`local.n`",
+    "self.mapping['n'] += 1; y = x * (self.mapping['n'] > 9)": "`mapping",
+    "self.bytes[0] += 1; y = x * (self.bytes[0] > 9)": "`bytes",
+    "self.floats[0] += 1; y = x * (self.floats[0] > 9)": "`floats",
     "y = x * (random.random() > 0.001)": "random",
     "y = x * (np.random.rand() > 0.001)": "numpy.random",
     "y = x * (self.rng.random() > 0.001)": "`rng",
@@ -160,6 +174,31 @@ def test_a_table_that_follows_a_dynamic_size_is_accepted():
     model = module(forward, table=None)
     run = refunc.export(model, (torch.randn(3),), dynamic_shapes=({0: torch.export.Dim("length")},)).module()
     for x in (torch.randn(6), torch.randn(2), torch.randn(9)):
+        torch.testing.assert_close(run(x), model(x))
+
+
+@pytest.mark.parametrize("keep", [lambda n: n, lambda n: torch.full((), n), lambda n: torch.ones(n).sum()])
+def test_a_dynamic_size_of_the_first_call_is_refused(keep):
+    def forward(self, x):
+        if self.first is None:
+            self.first = keep(x.size(0))
+        return (x * self.first,)
+
+    model, x = module(forward, first=None), torch.randn(3)
+    with pytest.raises(refunc.UnsupportedWriteError, match="`first`"):
+        refunc.export(model, (x,), dynamic_shapes=({0: torch.export.Dim("length")},))
+    with pytest.raises(refunc.UnsupportedWriteError, match="`first`"):
+        refunc.aot_export_module(model, (x,), dynamic_shapes=True)
+
+
+def test_a_dynamic_size_that_each_call_notes_anew_is_accepted():
+    def forward(self, x):
+        self.length, self.ramp = x.size(0), torch.arange(x.size(0))
+        return (x * self.length + self.ramp,)
+
+    model = module(forward, length=0, ramp=None)
+    run = refunc.export(model, (torch.randn(3),), dynamic_shapes=({0: torch.export.Dim("length")},)).module()
+    for x in (torch.randn(6), torch.randn(2)):
         torch.testing.assert_close(run(x), model(x))
 
 

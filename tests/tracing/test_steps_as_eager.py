@@ -100,7 +100,27 @@ def freezes_for_a_while(self, x, y):
     return loss + usual(self, x, y)
 
 
+def makes_its_optimizer(self, x, y):
+    optimizer = optim.SGD(self.model.parameters(), lr=0.1, momentum=0.9)
+    optimizer.zero_grad()
+    F.mse_loss(self.model(x), y).backward()
+    optimizer.step()
+
+
+def clips_each_sample(self, x, y):
+    def loss(weights, row, target):
+        return F.mse_loss(torch.func.functional_call(self.model, weights, (row,)), target)
+
+    weights = dict(self.model.named_parameters())
+    gradients = torch.vmap(torch.func.grad(loss), (None, 0, 0))({n: w.detach() for n, w in weights.items()}, x, y)
+    for name, weight in weights.items():
+        weight.grad = gradients[name].clamp(-0.1, 0.1).mean(0)
+    self.optimizer.step()
+
+
 RIGHT = {
+    "an optimizer made in the step": step_of(makes_its_optimizer),
+    "gradients from torch.func": step_of(clips_each_sample),
     "a lookup by weight": step_of(reports_momentum),
     "a closure": step_of(with_a_closure, lambda weights: optim.Adam(weights, eps=1e-3)),
     "numbers outside torch.optim": step_of(optimizer=ByNumbers),

@@ -7,7 +7,8 @@ import math
 import torch
 from torch import Tensor
 
-from refunc.legalize.identities.common import Number, as_tensor, aten, cast, choose, filled, is_integer
+from refunc.ir.sizes import is_plain_number
+from refunc.legalize.identities.common import HALVES, Number, as_tensor, aten, cast, choose, filled, is_integer
 from refunc.legalize.identities.registry import floating, identity
 
 _LARGE = 1e9  # Adding 1 to its square changes nothing, even in float64.
@@ -261,3 +262,18 @@ def _erfc_as_erf(x: Tensor) -> Tensor:
 @floating(aten.leaky_relu.default)
 def _leaky_relu_as_where(x: Tensor, slope: Number) -> Tensor:
     return torch.where(x > 0, x, x * slope)
+
+
+@identity(aten.softplus.default, in_half=True)
+def _softplus_as_bounded_exp(x: Tensor, beta: Number, threshold: Number) -> Tensor:
+    if x.dtype not in HALVES:
+        return NotImplemented
+    scaled = x if is_plain_number(beta, 1) else x * beta
+    is_negative = scaled < 0
+    soft = choose(is_negative, 0, scaled) + choose(is_negative, scaled, -scaled).exp().log1p()
+    return choose(scaled > threshold, x, soft if scaled is x else soft / beta)
+
+
+@identity(aten.hardswish.default, in_half=True)
+def _hardswish_with_the_product_last(x: Tensor) -> Tensor:
+    return x * ((x + 3).clamp(0, 6) / 6) if x.dtype in HALVES else NotImplemented
