@@ -18,6 +18,7 @@ class _CachedSignature(ExportGraphSignature):
 
     buffers = functools.cached_property(vars(ExportGraphSignature)["buffers"].fget)
     buffers_to_mutate = functools.cached_property(vars(ExportGraphSignature)["buffers_to_mutate"].fget)
+    parameters_to_mutate = functools.cached_property(vars(ExportGraphSignature)["parameters_to_mutate"].fget)
     user_inputs_to_mutate = functools.cached_property(vars(ExportGraphSignature)["user_inputs_to_mutate"].fget)
 
 

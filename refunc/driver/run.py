@@ -74,7 +74,7 @@ def run_stage(
     """
     module = module_of(graph)
     with working(), exported_program.declared_facts(graph):
-        idle = not policy.decomposes and is_plainly_functional(graph)
+        idle = not (policy.decomposes or then) and is_plainly_functional(graph)
         if idle and inplace and graph is module and example_inputs is None:
             return StageResult(graph, False)
         with undone_on_failure(module) if inplace and graph is module else contextlib.nullcontext():

@@ -26,6 +26,7 @@ class Snapshot:
         self._everything = everything
         self._places: dict[str, tuple[str, Holder, object]] = {}  # The owner's path, its holder, and the key.
         self._saved: list[tuple[Holder, Members]] = []
+        self._empty: list[Members] = []  # Half of a module's dicts are empty, and need no more than this.
         self._seen: dict[int, object] = {}
         self.add("", root)
 
@@ -49,9 +50,14 @@ class Snapshot:
 
     def changed_owners(self) -> Iterator[tuple[object, Members]]:
         """Each object whose members are no longer the same, with those that it had."""
-        return ((holder.owner, saved) for holder, saved in self._saved if not _same(holder.read(holder.owner), saved))
+        yield from ((owner, {}) for owner in filter(None, self._empty))
+        for holder, saved in self._saved:
+            if not _same(holder.read(holder.owner), saved):
+                yield holder.owner, saved
 
     def restore(self) -> None:
+        for owner in filter(None, self._empty):
+            owner.clear()
         for holder, saved in self._saved:
             if not _same(holder.read(holder.owner), saved):
                 holder.write(holder.owner, saved)
@@ -74,8 +80,11 @@ class Snapshot:
                 continue
             self._seen[id(owner)], prefix = owner, f"{parent}." if parent else ""
             for holder in self._holders(owner, through_code):
+                if holder.read is dict and not holder.owner:
+                    self._empty.append(holder.owner)
+                    continue
                 self._saved.append((holder, members := holder.read(holder.owner)))
-                for index, (key, value) in enumerate(members.items()) if members else ():
+                for index, (key, value) in enumerate(members.items()):
                     if key not in holder.hidden:
                         path = f"{prefix}{key if isinstance(key, _KEYS) else index}"
                         self.values[path], self._places[path] = value, (parent, holder, key)

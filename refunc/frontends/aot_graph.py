@@ -179,7 +179,7 @@ class AotGraph:
 
     def _remove_writes(self, scope: Scope, table: Table | None) -> Sequence[Node]:
         """Returns the inputs whose new values are now the last outputs."""
-        ops, request = _ops_in(scope.module), self.request
+        ops, request = [op for op in subgraphs.targets_in(scope.module) if isinstance(op, _Operator)], self.request
         self._check_form(scope.module, ops)
         triton_ops = _torch.decomposes_triton_ops()
         policy = tables.for_recorded(table, training=request.loss is not None)
@@ -324,11 +324,6 @@ class AotGraph:
             in_spec=self.in_spec,
             out_spec=self.out_spec,
         )
-
-
-def _ops_in(module: GraphModule) -> list[_Operator]:
-    targets = {id(node.target): node.target for part in subgraphs.all_modules(module) for node in part.graph.nodes}
-    return [target for target in targets.values() if isinstance(target, _Operator)]
 
 
 def _triton_body(op: _Operator) -> list[Decomposition]:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx import Node
 
 from refunc import _torch
 from refunc._torch import pytree
@@ -19,6 +20,7 @@ from refunc.driver import written_state
 from refunc.driver.exported_program import private_copy
 from refunc.driver.input_overlap import user_inputs
 from refunc.driver.run import run_stage
+from refunc.driver.training_kernels import lowering_training_kernels, runs_in_executorch
 from refunc.errors import FakeRunError, InputError, RefuncError, Unsupported, UnsupportedWriteError, check_torch_version
 from refunc.fallback import gate
 from refunc.fallback.export import TorchExport
@@ -138,10 +140,10 @@ class _Method:
             except RefuncError as refusal:
                 result = self._as_step_or_raise(result, refusal)
         policy, program = self._policy, result.program
-        if result.attempt.tracer.setting.level is Level.JOINT:
+        if is_step := result.attempt.tracer.setting.level is Level.JOINT:
             kept_composites.restore(program.graph_module)
             policy = tables.for_recorded(self._table, training=True, keep=policy.keep, guards=policy.guards)
-        program = self._finished(self._functional(program, policy, trusted=True))
+        program = self._finished(self._functional(program, policy, trusted=True, is_step=is_step))
         result.attempt.inputs.verify_additional(program)
         return program
 
@@ -184,12 +186,20 @@ class _Method:
         )
         return self._finished(exporter.program(lambda program: self._functional(program, self._policy)))
 
-    def _functional(self, program: ExportedProgram, policy: Policy, *, trusted: bool = False) -> ExportedProgram:
+    def _functional(
+        self, program: ExportedProgram, policy: Policy, *, trusted: bool = False, is_step: bool = False
+    ) -> ExportedProgram:
+        then = lowering_training_kernels(self._keeps_kernel) if is_step or self._setting.shares_state else None
         try:
-            return run_stage(program, None, policy, trusted=trusted).graph
+            return run_stage(program, None, policy, trusted=trusted, then=then).graph
         except UnsupportedWriteError as refusal:
             recompile_all(program.graph_module)
-            return run_stage(gate.functionalized_by_torch(program, policy, refusal), None, policy).graph
+            return run_stage(gate.functionalized_by_torch(program, policy, refusal), None, policy, then=then).graph
+
+    def _keeps_kernel(self, node: Node) -> bool:
+        """One program has to run in ExecuTorch as it is, and several methods in any runtime."""
+        is_wanted = node.target in self._policy.table or bool(self._policy.keep and self._policy.keep(node))
+        return is_wanted or (not self._setting.shares_state and runs_in_executorch(node))
 
     def _finished(self, program: ExportedProgram) -> ExportedProgram:
         for name in written_state.written(program):

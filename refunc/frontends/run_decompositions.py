@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch.export import ExportedProgram
@@ -95,7 +95,8 @@ class _Lowering:
         result = self._in_torchs_form(program)
         # The order of the nodes keeps an effect in place without tokens too. torch's method fails on one in some
         # subgraphs, and leaves stale names in preserved call signatures.
-        if any(map(_has_ordered_effect, _targets(result))) and not module_calls.arguments(result.module_call_graph):
+        has_effects = any(map(_has_ordered_effect, subgraphs.targets_in(result.graph_module)))
+        if has_effects and not module_calls.arguments(result.module_call_graph):
             with contextlib.suppress(RuntimeError, TorchFaultError):
                 return gate.retraced(result, "it adds the tokens for ordered effects", {})
         return result
@@ -150,11 +151,6 @@ def _decomps_of(
     return {op: decomp for op, decomp in tables.originals(so_far).items() if is_called(op, decomp)}, whole_custom_ops
 
 
-def _targets(program: ExportedProgram) -> Iterable[object]:
-    nodes = (node for module in subgraphs.all_modules(program.graph_module) for node in module.graph.nodes)
-    return {id(node.target): node.target for node in nodes if node.op == "call_function"}.values()
-
-
 def _has_ordered_effect(target: object) -> bool:
     """torch's form threads a token through such calls, from a new input to a new output."""
     return isinstance(target, OpOverload | _torch.HigherOrderOperator) and _torch.has_side_effect(target)
@@ -168,7 +164,7 @@ def _needs_a_trace(program: ExportedProgram) -> str | None:
     weights = (*program.state_dict.values(), *program.constants.values())  # Loading leaves their class out of `meta`.
     if any(map(_torch.is_subclass, (*inputs, *weights))):
         return "the program holds a tensor subclass"
-    for target in _targets(program):
+    for target in subgraphs.targets_in(program.graph_module):
         rule = rule_for(target)
         if rule.opaque and rule is not FUNCTIONALIZED if rule else effects.is_transform(target) or target in SWITCHES:
             return f"the program calls {op_name(target)}"

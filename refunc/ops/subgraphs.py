@@ -131,6 +131,12 @@ def all_modules(module: GraphModule) -> Iterator[GraphModule]:
             pending += reversed(_bodies(current))
 
 
+def targets_in(module: GraphModule) -> list[object]:
+    """What the module and its subgraphs call, once each. Hashing an op runs Python code; hashing its id does not."""
+    nodes = (node for part in all_modules(module) for node in part.graph.nodes)
+    return list({id(node.target): node.target for node in nodes if node.op == "call_function"}.values())
+
+
 def check_nesting(module: GraphModule) -> None:
     level = {module}
     for _ in range(MAX_NESTING + 1):

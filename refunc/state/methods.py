@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec, TensorArgument
 
 from refunc.calls import public
-from refunc.decompose.table import Table, read_table
+from refunc.decompose.table import Table
 from refunc.driver.snapshot import Snapshot
 from refunc.driver.workspace import working
 from refunc.driver.written_state import declare_buffers, written
@@ -22,7 +22,6 @@ from refunc.ir.scope import Placement
 from refunc.ops import subgraphs
 from refunc.ops.selection import Selection
 from refunc.state.shared import Programs, add_placeholders, held, state_of
-from refunc.state.training_kernels import without_training_kernels
 from refunc.tracing.export import Call
 
 
@@ -39,11 +38,9 @@ def export_methods(
 
     `methods` has each one's example arguments: a tuple, or a dict of keywords. `dynamic_shapes` is keyed by method too.
     A tensor that any method writes is a buffer of every program, under one name, and their modules share it.
-    Backward kernels and batch norms in training, which runtimes lack, are lowered unless the table has them.
+    Backward kernels and batch norms in training, which runtimes lack, are lowered unless the table or `keep` has them.
     """
     programs = export_programs(mod, _calls(mod, methods, dynamic_shapes or {}), decompositions, keep)
-    table = read_table(decompositions)
-    programs = {name: without_training_kernels(program, but=table) for name, program in programs.items()}
     with working():
         _share_state(programs, _tensors_of(mod))
     return programs

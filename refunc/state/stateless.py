@@ -25,12 +25,12 @@ from refunc.decompose.policy import Policy
 from refunc.driver.exported_program import private_copy
 from refunc.driver.run import run_stage
 from refunc.driver.signature import input_specs, mutations
+from refunc.driver.training_kernels import without_training_kernels
 from refunc.driver.workspace import working
 from refunc.errors import InputError, UnsupportedWriteError
 from refunc.ops import subgraphs
 from refunc.state.near_identities import with_constants_kept
 from refunc.state.shared import add_placeholders, by_method, held, state_of
-from refunc.state.training_kernels import without_training_kernels
 
 State = dict[str, torch.Tensor]
 _UPDATES = OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION
@@ -56,7 +56,7 @@ def stateless(programs: ExportedProgram | Mapping[str, ExportedProgram]) -> tupl
 
 def _portable_copy(program: ExportedProgram) -> ExportedProgram:
     """Functional, and with nothing that an exporter for inference would fail on, or drop."""
-    return with_constants_kept(without_training_kernels(run_stage(program, None, Policy()).graph))
+    return with_constants_kept(without_training_kernels(run_stage(program, None, Policy()).graph, lambda node: False))
 
 
 def _passing_state(method: str, program: ExportedProgram, state: State) -> ExportedProgram:

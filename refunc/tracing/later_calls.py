@@ -66,8 +66,8 @@ def _first_call(tracer: Tracer, start: Snapshot) -> Trace:
 
 
 def _is_iterator(value: object) -> bool:
-    value = value.__self__ if isinstance(value, BUILTIN_METHODS) else value
-    return isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools")
+    cls = type(value.__self__ if isinstance(value, BUILTIN_METHODS) else value)
+    return cls.__module__ in ("builtins", "itertools") and "__next__" in vars(cls)
 
 
 @contextlib.contextmanager

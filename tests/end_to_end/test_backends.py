@@ -187,6 +187,15 @@ def test_written_state_is_right_in_executorch_with_no_option(exir, by):
         torch.testing.assert_close(call("forward", x), eager(x))
 
 
+@pytest.mark.parametrize("name", LAYERS if EVERY else ["group norm", "norms"])
+def test_a_step_trains_in_executorch_with_no_option(exir, name):
+    make, examples, _, _ = LAYERS[name]
+    eager, step = (torch.manual_seed(0) and type("Step", (make,), {"forward": make.fit})() for _ in range(2))
+    call = loaded_methods({"forward": refunc.export(step, examples["fit"])})
+    for _ in range(3):
+        torch.testing.assert_close(call("forward", *examples["fit"]), eager(*examples["fit"]), rtol=1e-4, atol=1e-4)
+
+
 def test_trained_weights_are_stored_once_and_read_back_by_name(exir):
     from executorch.exir.passes import MemoryPlanningPass
     from executorch.runtime import Runtime

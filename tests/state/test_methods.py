@@ -44,6 +44,14 @@ def test_training_kernels_that_runtimes_lack_are_lowered_unless_the_table_has_th
     assert not left & {"_native_batch_norm_legit_functional", "_adaptive_avg_pool2d_backward", "nll_loss_forward"}
 
 
+def test_export_lowers_the_training_kernels_that_executorch_lacks_unless_they_are_kept():
+    make, examples, _, _ = CASES["classifier"]
+    step, norm = type("Step", (make,), {"forward": make.fit})(), torch.ops.aten._native_batch_norm_legit_functional
+    kernels = {"convolution_backward", "_native_batch_norm_legit_functional", "_adaptive_avg_pool2d_backward"}
+    assert kernels & set(ops(refunc.export(step, examples["fit"]))) == {"convolution_backward"}
+    assert kernels - set(ops(refunc.export(step, examples["fit"], keep=[norm]))) == {"_adaptive_avg_pool2d_backward"}
+
+
 def test_every_program_has_the_whole_state_as_buffers_under_one_name():
     programs = refunc.export_methods(model := Tuner(), CASES["tuner"][1])
     written = set(programs["fit"].graph_signature.buffers_to_mutate.values())
