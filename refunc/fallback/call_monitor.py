@@ -25,6 +25,7 @@ class CallMonitor(TorchFunctionMode):
         self.transformed = False  # Whether a call ran under vmap, grad or the like.
         self.hooked = False  # Whether a tensor got a hook for its gradient.
         self.custom_function: str | None = None  # An `autograd.Function` that a gradient can pass.
+        self.generators: list[torch.Generator] = []  # Those that calls were given.
         self.errors: list[Exception] = []  # Those that eager would not have raised.
         self._stops_at_backward = stops_at_backward
         self._backups: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -56,6 +57,7 @@ class CallMonitor(TorchFunctionMode):
     def _run(self, function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         self.transformed |= _torch.is_transforming()
         self.hooked |= function is torch.Tensor.register_hook
+        self.generators += leaves((args, kwargs), torch.Generator)
         if self.custom_function is None and _torch.is_in_custom_function():
             self._note_custom_function()
         if self._stops_at_backward and functions.is_last_backward(function, kwargs):

@@ -122,13 +122,9 @@ class TorchExport:
         held = [monitored.generator for monitored in self._changes.generators]
         copies = [held[0], *(generator.clone_state() for generator in held[1:])]  # The first is the default one.
         for name, constant in program.constants.items():
-            if isinstance(constant, torch.Generator):
-                own = [copy for generator, copy in zip(held, copies) if _torch.is_same_generator(constant, generator)]
-                if not own:
-                    raise UnsupportedWriteError(
-                        "the model makes a generator on each call, which no graph can do. Keep one in the module."
-                    )
-                program.constants[name] = own[0]
+            for generator, copy in zip(held, copies) if isinstance(constant, torch.Generator) else ():
+                if _torch.is_same_generator(constant, generator):
+                    program.constants[name] = copy
 
 
 def _overrule_assignments(changes: StateChanges) -> None:

@@ -18,6 +18,7 @@ from refunc.errors import FakeRunError, Unsupported, UnsupportedWriteError
 from refunc.fallback.call_monitor import CallMonitor
 from refunc.ir.fake_inputs import FakeInputs
 from refunc.ir.fakes import Fakes
+from refunc.ir.nested import leaves
 from refunc.tracing import assignments, functions, randomness
 from refunc.tracing.later_calls import trace_for_all_calls
 from refunc.tracing.trace import Level, Setting
@@ -100,6 +101,12 @@ class StateChanges:
 
     def check_later_calls(self, args: Sequence[object], kwargs: Mapping[str, object], method: str = "forward") -> None:
         """Refuse if they would depend on the Python state that the model changes. Only refunc's tracer can tell."""
+        lasting = [*(monitored.generator for monitored in self.generators), *leaves((args, kwargs), torch.Generator)]
+        for used in self.monitor.generators:
+            if not any(_torch.is_same_generator(used, generator) for generator in lasting):
+                raise UnsupportedWriteError(
+                    "the model makes a generator on each call, which no graph can do. Keep one in the module."
+                )
         if not self.others:
             return
         call, fakes = self.mod if method == "forward" else getattr(self.mod, method), Fakes(None)

@@ -216,9 +216,10 @@ def _input_checks(program: ExportedProgram, examples: Sequence[object]) -> list[
     for index, (slot, example) in enumerate(zip(user_inputs(program, program.graph_module), examples)):
         argument = _torch.guarded_argument(index)
         if example is None:
-            checks.append(f"{argument} is None")
+            checks.append(f"{argument} is None or isinstance({argument}, torch.fx.Proxy)")
         elif isinstance(example, torch.Tensor):
             checks += f"{argument}.dtype == {example.dtype}", f"{argument}.dim() == {example.dim()}"
         elif type(example) in (bool, int, float) and not isinstance(slot.meta.get("val"), SYMBOLIC):
-            checks.append(f"str({argument}) == '{example}'")
+            is_traced = f"torch.compiler.is_compiling() or not isinstance({argument}, (int, float))"
+            checks.append(f"{is_traced} or str({argument}) == '{example}'")
     return checks

@@ -31,7 +31,7 @@ _GET = {name: getattr(Tensor, name).__get__ for name in ("requires_grad", "is_le
 _SETS_REQUIRES_GRAD = (Tensor.requires_grad.__set__, Tensor.requires_grad_)  # type: ignore[attr-defined]
 # These concern the model's own tensor, and not its stand-in.
 _AUTOGRAD = {*_GET.values(), *_SETS_REQUIRES_GRAD, Tensor.grad.__set__, Tensor.register_hook, Tensor.retain_grad}  # type: ignore[union-attr]
-_READS_MEMORY = {Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.__dlpack__, Tensor.__reduce_ex__}
+_READS_MEMORY = {Tensor.untyped_storage, Tensor.storage, Tensor.__dlpack__, Tensor.__reduce_ex__}
 _BACKWARD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 # What torch's optimizers and `clip_grad_norm_` call. Most backends have none of the foreach ops.
 _ONE_BY_ONE: dict[Function, Function] = {
@@ -108,6 +108,7 @@ class FunctionMode(TorchFunctionMode):
             **dict.fromkeys(_ONE_BY_ONE if recorder.has_backward and as_export else (), self._one_by_one),
             **dict.fromkeys(_torch.VIEW_AND_VERSION if self._above else (), self._bookkeeping),
             _torch.SET_DATA: self._set_data,
+            Tensor.data_ptr: self._address,
             Tensor.zero_: self._zero,
             torch.tensor: self._tensor,
         }
@@ -225,6 +226,9 @@ class FunctionMode(TorchFunctionMode):
         if id(args[0]) in self._recorder.values:
             raise Unsupported("It looks at a tensor's base or version, which only autograd keeps.")
         return function(*args, **kwargs)
+
+    def _address(self, function: Function, args: Args, kwargs: Kwargs) -> object:
+        raise Unsupported("It reads the address of a tensor's memory.")
 
     def _backward(self, function: Function, args: Args, kwargs: Kwargs) -> object:
         if not is_last_backward(function, kwargs):

@@ -290,3 +290,16 @@ def test_a_cache_that_is_updated_and_returned_is_exported():
 def test_a_cache_that_is_updated_and_not_returned_is_refused():
     with pytest.raises(refunc.RefuncError, match="one of its arguments"):
         refunc.export(module(lambda self, *args: extends(self, *args)[0]), (randn(3), Cache([randn(2)])))
+
+
+@pytest.mark.parametrize(
+    ("forward", "cause"),
+    [
+        (lambda self, x: (x * (x.data_ptr() == x.sin().data_ptr()),), "memory"),
+        (lambda self, x: (x + randn(3, generator=torch.Generator().manual_seed(1)),), "makes a generator"),
+    ],
+)
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_aot_export_module_refuses_an_address_and_a_new_generator(forward, cause, pre_dispatch):
+    with pytest.raises(refunc.RefuncError, match=cause):
+        refunc.aot_export_module(module(forward), (randn(3),), pre_dispatch=pre_dispatch)

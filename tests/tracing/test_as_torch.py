@@ -248,6 +248,14 @@ def test_an_equal_number_of_another_kind_fails_an_input_check(example, later):
         program.module()(x, later)
 
 
+@pytest.mark.parametrize(
+    "tracer", [torch.fx.symbolic_trace, torch.compile(backend="eager", fullgraph=True, dynamic=True)]
+)
+def test_input_checks_do_not_stop_another_tracer(tracer):
+    model, args = module(lambda self, x, count, factor, mask: x * count * factor), (randn(3), 2, 0.5, None)
+    torch.testing.assert_close(tracer(refunc.export(model, args).module())(*args), model(*args))
+
+
 def test_a_branch_at_size_zero_is_checked_by_aot_export_module():
     model = module(lambda self, x: (x.mean(0) if x.size(0) else x.sum(0),))
     graph, _ = refunc.aot_export_module(model, (randn(3, 2),), dynamic_shapes=True)
