@@ -127,6 +127,11 @@ def rename_symbol(shape_env: ShapeEnv, old: sympy.Symbol, new: sympy.Symbol) -> 
     shape_env._rename_unbacked_to(old, new)
 
 
+def equated_sizes(shape_env: ShapeEnv | None) -> int:
+    """How many symbols a guard has replaced by a number, or by others."""
+    return 0 if shape_env is None else len(shape_env.replacements)
+
+
 def example_values(shape_env: ShapeEnv) -> dict[sympy.Symbol, sympy.Integer]:
     return dict(shape_env.backed_var_to_val)
 

@@ -110,7 +110,7 @@ class StateChanges:
         if not self.others:
             return
         call, fakes = self.mod if method == "forward" else getattr(self.mod, method), Fakes(None)
-        setting = Setting(Level.JOINT, method, as_export=True, takes_subclasses=True)
+        setting = Setting(Level.JOINT, method, as_export=True, shows_state_only=True)
         try:
             with callers_setting():
                 with _torch.isolated():

@@ -19,7 +19,7 @@ import torch
 from refunc import _torch
 from refunc.driver.holders import BUILTIN_METHODS
 from refunc.driver.snapshot import Snapshot
-from refunc.errors import FakeRunError, RefuncError, Unsupported
+from refunc.errors import FakeRunError, RefuncError, Unsupported, UnsupportedWriteError
 from refunc.ir.layout import key_of
 from refunc.ir.sizes import SYMBOLIC, same_shape
 from refunc.ir.value import Value
@@ -36,6 +36,16 @@ _COPY = torch.ops.aten.copy_.default
 
 def trace_for_all_calls(tracer: Tracer, *, may_add_state: bool = False) -> Trace:
     """It leaves the model as it was."""
+    equated = _torch.equated_sizes(tracer.fakes.shape_env)
+    try:
+        return _settled(tracer, may_add_state)
+    except UnsupportedWriteError:
+        if _torch.equated_sizes(tracer.fakes.shape_env) == equated:
+            raise
+    return _settled(tracer, may_add_state)  # The first call had symbols for sizes that the second knew better.
+
+
+def _settled(tracer: Tracer, may_add_state: bool) -> Trace:
     with tracer.undone() as start:
         first = _first_call(tracer, start)
         return _SecondCall(tracer, start, first).settled(may_add_state) if first.changes else first

@@ -67,7 +67,7 @@ class ModelRecorder(Recorder):
         self.stand_ins: dict[int, torch.Tensor] = {}  # By the id of the tensor that the model holds.
         self.stands_for: Mapping[int, torch.Tensor] = {}  # For an assigned tensor, the one that it has replaced.
         self.fixed: set[Value] = set()  # The inputs whose values Python code has read.
-        self.may_fix, self.takes_subclasses = True, False
+        self.may_fix, self.shows_state_only = True, False
         self.function: tuple[object] | None = None  # The torch function that is running, in a new tuple each time.
         self.has_backward, self.disguises = has_backward, disguises
         self._provenance, self._random_ops, self._is_constant = provenance, random_ops, is_constant
@@ -99,7 +99,7 @@ class ModelRecorder(Recorder):
 
     def _input(self, example: object) -> Value:
         value = Value(described(example), self.draft.start)
-        if (_torch.is_subclass(example) and not self.takes_subclasses) or (
+        if (_torch.is_subclass(example) and not self.shows_state_only) or (
             value.is_tensor and value.layout.opaque is not None
         ):
             raise Unsupported("It uses a tensor subclass, or a sparse, nested or quantized tensor.")
@@ -274,6 +274,8 @@ class ModelRecorder(Recorder):
         return (self.has_backward and value.target is not None) or super().skips_detach(value)
 
     def key_of(self, constant: object) -> Hashable:
+        if self.shows_state_only and isinstance(constant, torch.Generator):
+            return torch.Generator
         if not isinstance(constant, _LITERALS):
             raise Unsupported(f"No graph of plain ops can hold a {type(constant).__name__}.")
         return key_of(constant)

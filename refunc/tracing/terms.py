@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Hashable, Iterable, Mapping
 
+import torch
+
 from refunc._torch import HigherOrderOperator, OpOverload
 from refunc.ir.draft import get_attr
 from refunc.ir.layout import Layout, key_of
@@ -122,7 +124,7 @@ class Numbering:
     def _new_head(self, call: Value) -> Hashable:
         if call.target is get_attr:
             return getattr(self._history.draft.attributes[str(call.args[0])], "code", None)
-        constants = key_of(mapped(lambda leaf: Value if type(leaf) is Value else leaf, (call.args, call.kwargs)))
+        constants = key_of(mapped(_without_identity, (call.args, call.kwargs)))
         return (
             _name(call.target),
             constants,
@@ -133,7 +135,7 @@ class Numbering:
     def _result(self, call: Value) -> int:
         """Copies and sums with zeros are seen through, as a first call makes state where a later one adds to it."""
         terms, name, operands = self._terms, _name(call.target), read_by(call)
-        if name in _ZEROS and call.is_tensor:
+        if name in _ZEROS and call.is_tensor and not call.layout.depends_on_data:
             return terms.zeros(call.layout)
         if name in _COPIES and _is_like(operands[-1], call):
             return self.read(operands[-1])
@@ -157,6 +159,11 @@ class Numbering:
         if first.layout.depends_on_data or (call.is_tensor and call.layout.depends_on_data):
             return self.read(first)
         return (key_of(call.layout.size if call.is_tensor else call.info),)
+
+
+def _without_identity(leaf: object) -> object:
+    """An op is given a new Python object for a generator each time."""
+    return type(leaf) if isinstance(leaf, Value | torch.Generator) else leaf
 
 
 @functools.cache

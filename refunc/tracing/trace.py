@@ -31,7 +31,7 @@ class Setting:
     method: str = "forward"
     as_export: bool = False  # It traces as torch.export does, and not as AOTAutograd.
     disguises: bool = False  # The model's fake tensors have the classes that its real ones would.
-    takes_subclasses: bool = False  # As plain tensors, for a trace that only has to show the Python state.
+    shows_state_only: bool = False  # No graph is made of it, so it takes tensor subclasses and generators.
     shares_state: bool = False  # Another method may read what this one assigns.
     preserved: Sequence[str] = ()  # The modules whose calls are noted.
     around: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext

@@ -159,7 +159,11 @@ def test_refusal_names_the_cause_and_changes_nothing(name):
 
 
 def test_a_generator_of_the_models_own_is_the_programs_state():
-    model = module(lambda self, x: x + randn(3, generator=self.source), source=torch.Generator().manual_seed(3))
+    def forward(self, x):
+        self.calls += 1
+        return x + randn(3, generator=self.source)
+
+    model = module(forward, source=torch.Generator().manual_seed(3), calls=0)
     assert_same_module(model, refunc.export(model, (randn(3),)), (randn(3),), (randn(3),))
 
 

@@ -191,6 +191,22 @@ def test_a_dynamic_size_of_the_first_call_is_refused(keep):
         refunc.aot_export_module(model, (x,), dynamic_shapes=True)
 
 
+@pytest.mark.parametrize("learns", [lambda x, y: sum(x[row] for row in range(x.size(0))), torch.dot])
+def test_what_the_first_call_learns_of_the_sizes_is_no_difference(learns):
+    def forward(self, x, y):
+        self.count += 1
+        return torch.arange(x.size(0)) * torch.arange(y.size(0)).sum() * learns(x, y)
+
+    model, args = module(forward, count=0), (torch.randn(3), torch.randn(3))
+    program = refunc.export(model, args, dynamic_shapes=({0: torch.export.Dim.AUTO},) * 2)
+    torch.testing.assert_close(program.module()(*args), model(*args))
+
+
+def test_a_count_beside_a_size_that_depends_on_the_data_is_accepted():
+    body = "self.count += 1; n = (x > 0).sum().item(); torch._check(n >= 0); y = torch.zeros(n) + 1"
+    assert_same_calls(exported(model_of(body)), model_of(body))
+
+
 def test_a_dynamic_size_that_each_call_notes_anew_is_accepted():
     def forward(self, x):
         self.length, self.ramp = x.size(0), torch.arange(x.size(0))
