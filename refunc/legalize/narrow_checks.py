@@ -62,7 +62,11 @@ def _check_integers(scope: Scope, dtypes: Dtypes, constants: Mapping[Node, Tenso
             known[node] = value = node.target(*args, **kwargs)
         except (RuntimeError, IndexError):  # The result fails in the same way.
             continue
-        if (wide := _wide_dtype(node, dtypes)) and not wide.is_floating_point:
+        if (wide := _wide_dtype(node, dtypes)) is None or wide.is_floating_point:
+            continue
+        if not all(operand.isfinite().all() for operand in leaves(args, Tensor)):
+            del known[node]  # Eager leaves that cast open, and a model such as T5 then selects other elements.
+        else:
             try:
                 ranges.fitted_tensor(value, dtypes[wide])
             except Unsupported as reason:

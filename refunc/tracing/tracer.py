@@ -120,7 +120,7 @@ class Tracer:
             recorder = kind(
                 fakes, provenance, random_ops, self._is_constant, has_backward=has_backward, disguises=setting.disguises
             )
-            recorder.stands_for, recorder.shows_state_only = stands_for or {}, setting.takes_subclasses
+            recorder.stands_for, recorder.shows_state_only = stands_for or {}, setting.shows_state_only
             try:
                 symbolic = recorder.symbolic and not is_above
                 trace, after = fakes.run(lambda: self._record(recorder, before), symbolic=symbolic)

@@ -161,6 +161,15 @@ def test_a_mask_stays_finite_in_half_precision(masked):
     assert result.graph_module.module()(x).tolist() == [[1, 0], [0.5, 0.5]]
 
 
+def test_an_integer_from_an_infinity_that_is_not_selected_need_not_fit():
+    def bucketed(x):
+        distance = torch.arange(4)
+        return x + distance.where(distance < 2, 8 + distance.log().long())
+
+    x = torch.arange(4)
+    torch.testing.assert_close(narrowed(exported(bucketed, x)).module()(x), bucketed(x))
+
+
 def test_an_epsilon_does_not_become_zero():
     x = torch.tensor([[0.0, 0.0], [3.0, -1.0]])
     fn = lambda x: x / x.abs().amax(1, True).clamp(min=1e-12) + x / (x.abs() + 1e-12)  # noqa: E731
