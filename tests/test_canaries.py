@@ -99,6 +99,13 @@ def test_a_constant_of_a_decomposition_is_lost():
 CONSTANT = torch.ones(3)
 
 
+@until("2.16")
+def test_an_expanded_index_in_int32_is_misread():
+    """`aliasing/strides.int32_row_index`."""
+    with pytest.raises(RuntimeError, match="expected scalar type Long"):
+        torch.zeros(4, 16).scatter_add(0, torch.arange(4).int()[:, None].expand(4, 16), torch.ones(4, 16))
+
+
 def test_export_performs_a_write_to_a_plain_tensor():
     """`driver/early_writes`, and the backups of `fallback/call_monitor`."""
     model = module(lambda self, x: x + self.count.add_(1), count=torch.zeros(()))

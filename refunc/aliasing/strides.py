@@ -13,6 +13,7 @@ import torch
 from torch.fx import Node
 
 from refunc import _torch
+from refunc._torch import Named
 from refunc.aliasing.links import picked
 from refunc.aliasing.regions import aliases_of
 from refunc.errors import FakeRunError
@@ -33,7 +34,20 @@ def takes_any_strides(node: Node) -> bool:
     op = _torch.aten_op(node.target)
     if op is aten._assert_tensor_metadata.default:
         return effects.by_name(op, node.args, node.kwargs).get("stride") is None
-    return op is not None and any_strides.holds_for(op) and not effects.is_random(op, node.args, node.kwargs)
+    if op is None or effects.is_random(op, node.args, node.kwargs):
+        return False
+    return any_strides.holds_for(op) and int32_row_index(node) is None
+
+
+def int32_row_index(node: Node) -> Node | None:
+    """Before torch 2.16, the CPU kernels read such an index as int64 if it is expanded."""
+    op = _torch.aten_op(node.target)
+    if op is None or op.overloadpacket not in (aten.gather, aten.scatter_add, aten.scatter_reduce):
+        return None
+    named: Named = effects.by_name(op, node.args, node.kwargs)
+    value = named["index"].meta.get("val")
+    is_misread = value is not None and value.dtype is torch.int32 and named["dim"] in (0, -value.dim())
+    return named["index"] if is_misread else None
 
 
 def result_on(scope: Scope, node: Node, info: Callable[[Node], Info]) -> Inferred | None:

@@ -22,6 +22,7 @@ from refunc.driver.workspace import Graph, Workspace, module_of
 from refunc.errors import DecompositionError, Unsupported
 from refunc.ir.scope import Scope
 from refunc.legalize import ranges
+from refunc.legalize.copies import copy_before_unsure_views, copy_expanded_indices
 from refunc.legalize.detach import drop_idle_detaches, stops_gradients
 from refunc.legalize.narrow import narrow, needs_narrowing
 from refunc.legalize.narrow_call import Dtypes
@@ -30,7 +31,6 @@ from refunc.legalize.rules import Rules, without_wide_floats
 from refunc.legalize.search import Search
 from refunc.legalize.spelled_norms import rescale_norms
 from refunc.legalize.target import Target, calls_of, is_bookkeeping
-from refunc.legalize.unsure_views import copy_before_unsure_views
 from refunc.legalize.weights import Weights, like_weight, merge_leading_dimensions
 from refunc.ops import subgraphs
 from refunc.ops.selection import Selector
@@ -138,7 +138,7 @@ class Legalization:
             modified = True
         if left and target.rank.is_met:
             modified |= self._fold(scope.renewed(), weights, writes_back)
-        return modified
+        return copy_expanded_indices(scope.renewed()) or modified
 
     def _fold(self, scope: Scope, weights: Weights, writes_back: bool) -> bool:
         closing = len(scan.write_backs(scope.module)) if writes_back else 0

@@ -13,7 +13,7 @@ from torch import nn
 from torch.export import Dim
 
 import refunc
-from refunc.passes import Legalize, Pipeline
+from refunc.passes import Legalize, Pipeline, Simplify
 
 LARGEST = torch.iinfo(torch.int64).max
 
@@ -46,6 +46,21 @@ INDEXED = {
 def test_ops_that_take_or_give_int64(fn):
     args = torch.randn(3, 3), torch.randint(3, (3, 3))
     torch.testing.assert_close(narrowed(exported(fn, *args)).module()(*args), fn(*args))
+
+
+@pytest.mark.parametrize("selects", [core, ACCELERATOR], ids=["core", "no clone"])
+@pytest.mark.parametrize("for_runtime", [False, True])
+def test_an_expanded_index_is_copied(selects, for_runtime):
+    """Before torch 2.16, the kernels misread one in int32."""
+
+    def fn(x, rows):
+        index = rows[:, None].expand(4, 16)
+        return x.gather(0, index), x.scatter_add(0, index, x), x.gather(0, index.contiguous())
+
+    args = torch.randn(4, 16), torch.tensor([3, 3, 0, 1])
+    result = narrowed(exported(fn, *args), selects=selects, for_runtime=for_runtime)
+    for program in (result, Simplify(selects)(result).graph_module):
+        torch.testing.assert_close(program.module()(*args), fn(*args))
 
 
 class Counter(nn.Module):

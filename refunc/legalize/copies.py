@@ -1,4 +1,4 @@
-"""A rule picks `view` by fake strides. Where the real kernel before it may give others, the view gets a copy."""
+"""The copies that torch's real kernels need, and that no rule can know of from fake tensors."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ import torch
 from torch.fx import Node
 
 from refunc.aliasing import assumptions, scan, strides
-from refunc.ir.layout import Layout
+from refunc.aliasing.regions import inner_scopes
+from refunc.ir.layout import Layout, described
 from refunc.ir.nested import leaves
+from refunc.ir.overlap import may_overlap_itself
 from refunc.ir.scope import Scope
 from refunc.ir.sizes import same
 from refunc.legalize.calls import add_call, trial_node
@@ -18,7 +20,20 @@ aten = torch.ops.aten
 _CONTIGUOUS = {"memory_format": torch.contiguous_format}
 
 
+def copy_expanded_indices(scope: Scope) -> bool:
+    """The copies may still have to be lowered."""
+    modified = any([copy_expanded_indices(inner) for inner in inner_scopes(scope)])  # noqa: C419
+    for node in list(scope.position):
+        index = strides.int32_row_index(node)
+        if index is not None and may_overlap_itself(layout := described(index.meta["val"])):
+            copy = scope.fakes.materialize(layout.contiguous)
+            node.replace_input_with(index, add_call(node, aten.clone.default, (index,), dict(_CONTIGUOUS), copy, node))
+            modified = True
+    return modified
+
+
 def copy_before_unsure_views(scope: Scope, takes: Callable[[Node], bool]) -> bool:
+    """A rule picks `view` by fake strides, though the kernel before it may give others."""
     unsure: set[Node] = set()
     views: list[Node] = []
     for node in scope.position:
