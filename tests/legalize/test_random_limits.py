@@ -92,7 +92,10 @@ def check_narrowed_program(seed):
         return False
     assert_within(result, selects, TO_32_BITS)
     wanted = case.program.module()(*case.args)
-    if all(value.double().abs().max() < 2**31 for value in wanted if value.dtype is torch.int64):
+    integers = [value for value in wanted if value.dtype is torch.int64]
+    steps = zip(case.steps[1:], wanted)  # Each takes `y` in the dtype of the result before it.
+    integers += [case.args[1].long() for step, before in steps if "y" in step and before.dtype is torch.int64]
+    if all(value.double().abs().max() < 2**31 for value in integers):
         assert case.mistake(result.module()(*case.args)) is None
     return True
 
