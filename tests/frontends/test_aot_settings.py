@@ -150,7 +150,7 @@ def test_a_size_of_one_that_was_meant_to_be_dynamic_is_checked():
 
 
 def test_a_graph_that_assumes_nothing_has_no_check():
-    graph = graph_of(lambda self, x: (x.sin() if x.size(0) > 0 else x,), torch.ones(4, 3), dynamic_shapes=True)
+    graph = graph_of(lambda self, x: (x.sin() if x.dim() > 0 else x,), torch.ones(4, 3), dynamic_shapes=True)
     assert len(ops(graph)) == 1
 
 
